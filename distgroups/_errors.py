@@ -1,0 +1,76 @@
+"""The exception family, and the import of optional libraries."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import warnings
+from types import ModuleType
+
+
+class DistgroupsError(Exception):
+    """The base of every error that distgroups raises."""
+
+
+class CatalogError(DistgroupsError, ValueError):
+    """A model cannot be cataloged, or no longer matches its catalog."""
+
+
+class UnknownNameError(CatalogError, KeyError):
+    """A name is not in the catalog."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class PlanError(DistgroupsError, ValueError):
+    """Rules, a recipe or a recipe file do not give one clear plan."""
+
+
+class BackendError(DistgroupsError, RuntimeError):
+    """The backend, as it is set up, cannot do what was asked."""
+
+
+class CheckpointError(DistgroupsError, RuntimeError):
+    """A checkpoint cannot be written, or does not fit the model or the optimizer."""
+
+
+class ConfigError(DistgroupsError, ValueError):
+    """A setting, a config or a command's argument is not usable."""
+
+
+class RankError(DistgroupsError, RuntimeError):
+    """Some ranks did not reach a collective call, or failed inside it."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = (), absent: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+        self.absent = absent
+
+
+class MissingExtraError(DistgroupsError, ImportError):
+    """An optional library is not installed."""
+
+
+class DistgroupsWarning(UserWarning):
+    """Something is allowed, but probably not what was meant."""
+
+
+_EXTRAS = {"deepspeed": "deepspeed", "transformers": "hf", "lightning": "lightning"}
+
+
+def missing_extra(library: str) -> str | None:
+    """Say how to install an optional library, or return None if it is there."""
+    if importlib.util.find_spec(library) is not None:
+        return None
+    return f"{library} is not installed; run: pip install 'distgroups[{_EXTRAS[library]}]'"
+
+
+def require(library: str) -> ModuleType:
+    """Import an optional library, or raise with its install line."""
+    if problem := missing_extra(library):
+        raise MissingExtraError(problem)
+    return importlib.import_module(library)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DistgroupsWarning, stacklevel=3)
