@@ -1,0 +1,162 @@
+"""The catalog."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from distgroups import _text
+from distgroups._errors import CatalogError, UnknownNameError
+from distgroups._pieces import dtype_name
+from distgroups.backends import LiveModel
+from distgroups.catalog import changes
+from distgroups.catalog.amendments import Overrides, apply_overrides, record_declarations
+from distgroups.catalog.entry import Buffer, Entry, Use, freeze
+from distgroups.catalog.survey import Survey, survey_buffers
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Catalog:
+    """A model's parameters under names that no wrapper changes. It holds no tensors; make one with `of`.
+
+    >>> catalog = Catalog.of(nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4)))
+    >>> [(entry.name, entry.role) for entry in catalog]
+    [('0.weight', 'embedding.input'), ('1.weight', 'normalization'), ('1.bias', 'normalization')]
+    """
+
+    entries: tuple[Entry, ...]
+    buffers: tuple[Buffer, ...] = ()
+    blocks: tuple[tuple[str, str], ...] = ()  # the name and class of each repeated block
+    stage: int | None = None  # the pipeline stage, where the model knows it
+
+    @classmethod
+    def of(cls, model: nn.Module, overrides: Overrides | None = None) -> Catalog:
+        """Catalog a model, wrapped or not, on any device. Nothing is allocated and nothing is collective.
+
+        `overrides` maps a glob to a role, or to a dict of any of role, kind, component, layer, fan_in,
+        fan_out and tags. Later ones win.
+        """
+        live = LiveModel(model)
+        survey = Survey(live)
+        entries = survey.entries()
+        apply_overrides(entries, overrides or {})
+        record_declarations(entries, survey.declaring)
+        blocks = tuple((node.name, node.cls.__name__) for node in survey.blocks)
+        return cls(tuple(entries), survey_buffers(live), blocks, live.stage)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_alias
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._by_alias:
+            raise UnknownNameError(f"No parameter is called {name!r}.{_text.suggest(str(name), self._by_alias)}")
+        return self._by_alias[name]
+
+    @functools.cached_property
+    def _by_alias(self) -> dict[str, Entry]:
+        return {use.name: entry for entry in self.entries for use in entry.uses}
+
+    def select(self, predicate: Callable[[Entry], Any]) -> tuple[Entry, ...]:
+        return tuple(filter(predicate, self.entries))
+
+    @property
+    def ties(self) -> tuple[tuple[str, ...], ...]:
+        """The names of each parameter that has several."""
+        return tuple(entry.aliases for entry in self.entries if entry.tied)
+
+    def fingerprint(self) -> str:
+        """SHA-256 over names, aliases, order, shapes, dtypes, trainability, roles and buffers."""
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        entries = [(e.aliases, e.shape, dtype_name(e.dtype), e.trainable, e.roles) for e in self.entries]
+        buffers = [(b.aliases, b.shape, dtype_name(b.dtype), b.persistent) for b in self.buffers]
+        return hashlib.sha256(json.dumps([entries, buffers]).encode()).hexdigest()
+
+    def diff(self, other: Catalog) -> list[str]:
+        """What changes from this catalog to `other`, in words. Empty exactly if the fingerprints agree."""
+        return _text.by_reason(changes.between(self.outline(), other.outline()))
+
+    def outline(self) -> changes.Outline:
+        """What the fingerprint covers, by name, as plain data."""
+        return changes.outline(self.entries, self.buffers)
+
+    def bind(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The live parameter for each canonical name. Raises if the model has changed since it was cataloged."""
+        return bind(self, LiveModel(model))
+
+    def to_json(self) -> str:
+        paths = {use.modules: None for entry in self.entries for use in entry.uses}
+        index = {modules: at for at, modules in enumerate(paths)}
+        entries = [
+            {
+                "uses": [{**use._asdict(), "modules": index[use.modules]} for use in entry.uses],
+                "dtype": dtype_name(entry.dtype),
+                **{field: getattr(entry, field) for field in _PLAIN_FIELDS},
+            }
+            for entry in self.entries
+        ]
+        buffers = [{**buffer._asdict(), "dtype": dtype_name(buffer.dtype)} for buffer in self.buffers]
+        rest = {"buffers": buffers, "blocks": self.blocks, "stage": self.stage, "modules": list(paths)}
+        return json.dumps({"version": FORMAT_VERSION, "entries": entries, **rest})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Catalog:
+        try:
+            data = freeze(json.loads(text))
+            if data["version"] != FORMAT_VERSION:
+                raise ValueError(f"it has format version {data['version']}; upgrade distgroups")
+            entries = tuple(
+                Entry(
+                    uses=tuple(Use(**{**use, "modules": data["modules"][use["modules"]]}) for use in entry["uses"]),
+                    dtype=_dtype(entry["dtype"]),
+                    **{field: entry[field] for field in _PLAIN_FIELDS},
+                )
+                for entry in data["entries"]
+            )
+            buffers = tuple(Buffer(**{**buffer, "dtype": _dtype(buffer["dtype"])}) for buffer in data["buffers"])
+            return cls(entries, buffers, data["blocks"], data["stage"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise CatalogError(f"This is not a catalog that Catalog.to_json() wrote: {error}.") from error
+
+    def __repr__(self) -> str:
+        elements = _text.count(sum(entry.numel for entry in self.entries))
+        return f"Catalog({len(self)} tensors, {elements} elements, {len(self.ties)} tied, {self.fingerprint()[:12]})"
+
+
+_PLAIN_FIELDS = ("shape", "trainable", "kind", "fan_in", "fan_out", "tags", "reason")
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def bind(catalog: Catalog, live: LiveModel) -> dict[str, Any]:
+    if found := changes.since(catalog.entries, catalog.buffers, live):
+        listed = _text.bullets(_text.by_reason((change.name, change.what) for change in found))
+        raise CatalogError(f"The model has changed since it was cataloged:{listed}{changes.remedy(found)}")
+    return {entry.name: live.parameters[entry.name].tensor for entry in catalog.entries}
+
+
+def bind_all(catalog: Catalog, live: LiveModel) -> dict[str, torch.Tensor]:
+    """The parameters and then the persistent buffers: all that is digested and saved."""
+    tensors = bind(catalog, live)
+    return tensors | {buffer.name: live.buffers[buffer.name].tensor for buffer in catalog.buffers if buffer.persistent}

@@ -1,0 +1,72 @@
+"""Find a model's repeated blocks and number them."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch import nn
+
+from distgroups.backends import Node
+from distgroups.catalog import vocabulary
+
+
+def number_blocks(root: Node) -> dict[Node, int]:
+    """Count through stages, and through encoder then decoder. Lists inside a block (experts) are not counted."""
+    numbers: dict[Node, int] = {}
+    following = 0
+
+    def search(node: Node) -> None:
+        nonlocal following
+        items = set(_items(node))
+        first = following
+        parallel = _parallel_lists(node)
+        for child in node.children:
+            if child in parallel:
+                start = numbers.get(parallel[0].children[0], following)
+                numbers.update({item: start + at for at, item in enumerate(child.children)})
+                following = max(following, start + len(child.children))
+            elif child not in items or _is_stage(child):
+                search(child)
+            else:
+                # A pipeline stage keeps its blocks in a ModuleDict, under their numbers in the whole model.
+                keyed = isinstance(node.module, nn.ModuleDict) and child.key.isdecimal()
+                numbers[child] = first + int(child.key) if keyed else following
+                following = max(following, numbers[child] + 1)
+
+    search(root)
+    return numbers
+
+
+def _items(node: Node) -> list[Node]:
+    """The children of `node` that are repeated blocks or stages."""
+    if not node.children or vocabulary.NOT_A_STACK.search(node.key.lower()):
+        return []
+    numbered = [child for child in node.children if child.key[-1].isdigit() and not _is_lookup(child)]
+    if isinstance(node.module, nn.ModuleList | nn.ModuleDict):
+        return numbered
+    if not isinstance(node.module, nn.Sequential):
+        numbered = [child for child in numbered if child.key.isdecimal()]
+    # A Sequential is also how one writes a single MLP, so only composite modules count as blocks there.
+    counts = Counter(child.cls for child in numbered)
+    alone = len(node.children) == 1
+    return [child for child in numbered if child.children and (alone or counts[child.cls] > 1)]
+
+
+def _parallel_lists(node: Node) -> list[Node]:
+    """Some models keep a list of attentions beside a list of norms; item k of each is block k."""
+    lists = [child for child in node.children if isinstance(child.module, nn.ModuleList) and _items(child)]
+    alike = len(lists) > 1 and len({len(some.children) for some in lists}) == 1
+    return lists if alike and any(not some.children[0].children for some in lists) else []
+
+
+def _is_lookup(node: Node) -> bool:
+    return isinstance(node.module, nn.Embedding)
+
+
+def _is_stage(item: Node) -> bool:
+    lists = [item, *(child for child in item.children if vocabulary.STAGE_LIST.search(child.key))]
+    for node in lists:
+        blocks = _items(node) if node.children and node.children[-1].key[-1].isdigit() else []
+        if blocks and all(block.children for block in blocks) and len({block.cls for block in blocks}) == 1:
+            return True
+    return False

@@ -1,0 +1,151 @@
+"""Walk a model once and write an entry for each parameter."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from distgroups._errors import CatalogError
+from distgroups.backends import LiveModel, Node, Site, conventions
+from distgroups.catalog import roles, vocabulary
+from distgroups.catalog.entry import Buffer, Entry, Use
+from distgroups.catalog.layers import number_blocks
+from distgroups.catalog.roles import Facts, Place
+from distgroups.catalog.tags import tags_of
+
+
+def survey_buffers(live: LiveModel) -> tuple[Buffer, ...]:
+    same: dict[tuple[int, bool], list[Site]] = defaultdict(list)
+    for site in live.buffers.values():
+        same[id(site.tensor), site.persistent].append(site)
+    return tuple(
+        Buffer(
+            tuple(site.name for site in sites),
+            tuple(sites[0].tensor.shape),
+            sites[0].tensor.dtype,
+            persistent,
+        )
+        for (_, persistent), sites in same.items()
+    )
+
+
+class Survey:
+    """The entries of a model, its blocks, and the modules that declare rules of their own."""
+
+    def __init__(self, live: LiveModel) -> None:
+        self._live = live
+        self.blocks = number_blocks(live.root)
+        self.declaring: list[Node] = []
+        self._markers: dict[int, str] = {}
+        self._last = next(reversed(live.parameters.values())).module if live.parameters else None
+        self._after_blocks = False
+        self._places: dict[tuple[Any, ...], Place] = {}
+        self._facts: dict[tuple[Any, ...], tuple[Facts, str | None]] = {}
+        self._found: dict[int, tuple[list[Use], Site, tuple[int, ...], Facts]] = {}
+        self._visit(live.root, Place(), None, False)
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(
+                tuple(uses), shape, site.tensor.dtype, site.tensor.requires_grad, facts.kind,
+                facts.fan_in, facts.fan_out, tags_of(site.tensor, site.name), facts.reason,
+            )
+            for uses, site, shape, facts in self._found.values()
+        ]  # fmt: skip
+
+    def _visit(self, node: Node, above: Place, layer: int | None, beside_experts: bool) -> None:
+        has_markers, declares = _interfaces(node.cls)
+        if has_markers:
+            self._read_markers(node)
+        if declares:
+            self.declaring.append(node)
+        starts_block = node in self.blocks
+        if starts_block:
+            layer, self._after_blocks = self.blocks[node], True
+        marker = self._markers.get(id(node.module)) if layer is None else None
+        key = "" if node.key.isdecimal() else node.key
+        flags = (starts_block, beside_experts, self._after_blocks, marker, node.module is self._last)
+        # Blocks repeat, so nearly every place has been worked out before.
+        known = (id(above), key, node.cls, flags)
+        place = self._places.get(known) or self._places.setdefault(known, _enter(above, key, node.cls, *flags))
+        if node.sites:
+            self._record(node, node.sites, place, layer)
+        if not node.children:
+            return
+        experts = any("xperts" in child.key for child in node.children)
+        for child in node.children:
+            if child.key == "parametrizations":  # the tensors behind a weight that is computed from them
+                for computed in child.children:
+                    sites = [site for inner in computed.walk() for site in inner.sites]
+                    self._record(node, sites, place, layer, computed.key)
+            else:
+                self._visit(child, place, layer, experts)
+
+    def _record(self, node: Node, sites: list[Site], place: Place, layer: int | None, computed: str = "") -> None:
+        try:
+            shapes = [self._live.shape(site.tensor) for site in sites]
+        except RuntimeError:
+            if any(isinstance(site.tensor, nn.UninitializedParameter) for site in sites):
+                raise CatalogError(f"{node.name} is lazy and has no shapes yet. Run one forward pass first.") from None
+            raise
+        for site, shape in zip(sites, shapes, strict=True):
+            attribute = computed or site.attribute
+            known = (id(place), attribute, shape, shapes[0])
+            if known not in self._facts:
+                self._facts[known] = self._classify(node, place, attribute, shape)
+            facts, component = self._facts[known]
+            use = Use(site.name, facts.role, component, layer, place.modules)
+            self._found.setdefault(id(site.tensor), ([], site, shape, facts))[0].append(use)
+
+    def _classify(self, node: Node, place: Place, attribute: str, shape: tuple[int, ...]) -> tuple[Facts, str | None]:
+        weights = [self._live.shape(site.tensor) for site in node.sites if site.attribute == "weight"]
+        declared = tuple(getattr(node.module, size, 0) for size in ("out_features", "in_features"))
+        weight = weights[0] if weights else declared if all(declared) else ()
+        base = attribute.removesuffix("_orig").removesuffix("_v") if attribute.startswith("weight_") else attribute
+        facts = roles.classify(place, node.module, node.cls, base, shape, weight)
+        if facts.fan_in is not None and all(declared) and len(shape) == 2 and shape not in (declared, declared[::-1]):
+            # A gain beside the matrix, or a packed quantized one: the shape does not tell the fans.
+            role = roles.classify(place, node.module, node.cls, base, declared, declared)
+            facts = role._replace(fan_in=None, fan_out=None)
+        return facts, roles.component(place, attribute, facts.role, bool(self.blocks))
+
+    def _read_markers(self, node: Node) -> None:
+        for side in ("output", "input"):
+            module = conventions.marked(node.module, f"get_{side}_embeddings")
+            if isinstance(module, nn.Module):
+                self._markers[id(LiveModel(module).root.module)] = side
+
+
+@functools.lru_cache(maxsize=4096)
+def _interfaces(cls: type) -> tuple[bool, bool]:
+    markers = hasattr(cls, "get_input_embeddings") or hasattr(cls, "get_output_embeddings")
+    return markers, hasattr(cls, "no_weight_decay") or hasattr(cls, "parameter_rules")
+
+
+def _enter(
+    above: Place, key: str, cls: type, starts_block: bool, beside_experts: bool, after_blocks: bool,
+    marker: str | None, last: bool,
+) -> Place:  # fmt: skip
+    classes = [base.__name__ for base in cls.__mro__ if issubclass(base, nn.Module) and base is not nn.Module]
+    modules = tuple(dict.fromkeys([*above.modules, *classes]))
+    key = key.lower()
+    if starts_block:
+        sublayer = roles.first_match([(name, pattern) for name, pattern, _ in vocabulary.SUBLAYERS], cls.__name__)
+        return Place((), modules, sublayer if sublayer != "attention" else None, above.adapter, True, False, True)
+    if key in vocabulary.TRANSPARENT or (above.keys and vocabulary.TRANSPARENT.get(above.keys[-1])):
+        kept = tuple(k for k in above.keys if k not in vocabulary.TRANSPARENT)
+        keys = (*kept, key) if vocabulary.TRANSPARENT.get(key) else kept
+        return above._replace(keys=keys, modules=modules, last=last)
+    sublayer = above.sublayer
+    # A matrix called c_attn or attn_out is part of a sublayer, not one itself.
+    if not issubclass(cls, nn.Linear | nn.Embedding) and cls.__name__ != "Conv1D" and sublayer != "router":
+        by_class = (name for name, pattern, _ in vocabulary.SUBLAYERS if pattern.search(cls.__name__))
+        by_key = (name for name, _, pattern in vocabulary.SUBLAYERS if pattern.search(key))
+        routes = beside_experts and vocabulary.ROUTER.search(key)
+        sublayer = "router" if routes else next(by_class, None) or next(by_key, sublayer)
+    adapter = above.adapter or roles.first_match(vocabulary.ADAPTERS, key)
+    keys = (*above.keys, key) if key else above.keys
+    return Place(keys, modules, sublayer, adapter, above.in_block, beside_experts, after_blocks, marker, last)

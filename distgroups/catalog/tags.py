@@ -1,0 +1,83 @@
+"""Tags: facts that a model's author attaches to a parameter."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from distgroups._errors import CatalogError
+from distgroups.backends import conventions
+from distgroups.catalog.entry import FrozenDict, freeze
+
+NO_DECAY = "_no_weight_decay"
+DECLARED_RULES = "_parameter_rules"
+_NO_TAGS = FrozenDict()
+
+
+class Parameter(nn.Parameter):
+    """An `nn.Parameter` whose tags survive deepcopy and pickling, which plain attributes do not.
+
+    >>> p = Parameter(torch.ones(3), mup_type="norm")
+    >>> p.tags, p.mup_type
+    ({'mup_type': 'norm'}, 'norm')
+    """
+
+    tags: dict[str, Any]
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **tags: Any) -> Parameter:
+        self: Any = super().__new__(cls, data.detach(), requires_grad)
+        # accelerate rebuilds a parameter as cls(data, **vars(parameter)).
+        self.tags = {**tags.pop("tags", {}), **tags}
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["tags"][name]
+        except KeyError:
+            raise AttributeError(f"'Parameter' object has no attribute {name!r}") from None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
+        if id(self) not in memo:
+            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, dict(tags_of(self)))
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.data, self.requires_grad, {**self.tags, **conventions.attribute_tags(self)})
+
+
+def _rebuild(data: torch.Tensor, requires_grad: bool, tags: dict[str, Any]) -> Parameter:
+    return Parameter(data, requires_grad, tags=tags)
+
+
+torch.serialization.add_safe_globals([_rebuild])
+conventions.allow_fast_optimizers(Parameter)
+
+
+def tags_of(tensor: torch.Tensor, name: str = "a parameter") -> FrozenDict:
+    if not tensor.__dict__:
+        return _NO_TAGS
+    own = tensor.__dict__.get("tags")
+    return frozen_tags({**(own if isinstance(own, dict) else {}), **conventions.attribute_tags(tensor)}, name)
+
+
+def frozen_tags(tags: Any, name: str) -> FrozenDict:
+    try:
+        return freeze(dict(tags))
+    except (TypeError, ValueError) as error:
+        raise CatalogError(f"The tags of {name} cannot go into a catalog: {error}.") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(globs: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+
+
+def glob_pattern(globs: Iterable[str]) -> re.Pattern[str]:
+    """A pattern whose `match` accepts a whole name that any of the globs does. ``*`` crosses dots."""
+    return _compile(tuple(globs))

@@ -1,0 +1,80 @@
+"""Restore ties, and leave the meta device without breaking them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from distgroups._errors import CatalogError
+from distgroups._pieces import as_bytes
+from distgroups.backends import LiveModel, Site
+from distgroups.catalog.catalog import Catalog
+from distgroups.catalog.tags import Parameter
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def retie(catalog: Catalog, model: nn.Module, *, keep: str | Collection[str] = ()) -> list[str]:
+    """Make each of the catalog's ties one parameter again, and return the names that were repointed.
+
+    Copies with different values are merged only if `keep` says which wins: "first" for every tie's
+    canonical name, or the winning names. On an error nothing is changed. Call it before wrapping.
+    """
+    live = LiveModel(model)
+    winners = {keep} if isinstance(keep, str) else set(keep)
+    if unknown := winners - {"first"} - {name for tie in catalog.ties for name in tie}:
+        raise CatalogError(f'keep is "first" or names of tied parameters, not {", ".join(sorted(unknown))}.')
+    moves = []
+    for tie in catalog.ties:
+        if gone := [name for name in tie if name not in live.parameters]:
+            raise CatalogError(f"{', '.join(gone)} is gone from the model. Take a new catalog.")
+        sites = [live.parameters[name] for name in tie]
+        if len({id(site.tensor) for site in sites}) > 1:
+            winner = _winner(live, sites, winners)
+            moves += [(site, winner.tensor) for site in sites if site.tensor is not winner.tensor]
+    for site, tensor in moves:
+        setattr(site.module, site.attribute, tensor)
+    return [site.name for site, _ in moves]
+
+
+def _winner(live: LiveModel, sites: list[Site], keep: set[str]) -> Site:
+    names = " and ".join(site.name for site in sites)
+    if any(live.backend(site.tensor) != "plain" for site in sites):
+        raise CatalogError(f"{names} are already wrapped apart. Call retie before wrapping, and wrap them in one unit.")
+    if len({site.tensor.shape for site in sites}) > 1:
+        raise CatalogError(f"{names} have different shapes now, so they cannot be one. Take a new catalog.")
+    chosen = [site for site in sites if site.name in keep]
+    if len(chosen) > 1:
+        raise CatalogError(f"keep names more than one of {names}. Name one.")
+    real = [site for site in sites if not site.tensor.is_meta] or sites[:1]
+    if chosen or "first" in keep:
+        return (chosen or real)[0]
+    first = real[0].tensor
+    if all(torch.equal(as_bytes(first), as_bytes(site.tensor).to(first.device)) for site in real[1:]):
+        return real[0]
+    raise CatalogError(
+        f"{names} hold different values, and tying them would discard one. Say which wins: "
+        f'keep="{sites[0].name}", or keep="first" for every tie (right after to_empty(), any will do).'
+    )
+
+
+def materialize(model: M, device: torch.device | str | int, *, recurse: bool = True) -> M:
+    """Give memory to the tensors on the meta device, like `to_empty`, but keep ties, tags and identity.
+
+    Floating-point tensors are filled with NaN, so that one that is never initialized or loaded shows in
+    the first loss. Tensors that are already real stay as they are. It works on a model that FSDP2 has
+    sharded, and with ``recurse=False`` inside FSDP1's `param_init_fn`.
+    """
+    for tensor in [*model.parameters(recurse), *model.buffers(recurse)]:
+        if not tensor.is_meta:
+            continue
+        real = torch.empty_like(tensor.detach(), device=device)
+        real.fill_(torch.nan if real.is_floating_point() else 0)
+        if isinstance(tensor, nn.Parameter):
+            real = (Parameter if isinstance(tensor, Parameter) else nn.Parameter)(real, tensor.requires_grad)
+        real.__dict__.update(tensor.__dict__)
+        torch.utils.swap_tensors(tensor, real)
+    return model

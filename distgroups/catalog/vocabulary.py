@@ -1,0 +1,105 @@
+"""What model authors call things. All knowledge of names is in these tables; none names an architecture.
+
+Patterns are matched against lower-case attribute names without their indices, or against class names.
+"""
+
+import re
+
+ROLES = (
+    "embedding.input", "embedding.position", "attention.qkv", "attention.output", "feed_forward.input",
+    "feed_forward.output", "router", "normalization", "convolution", "adapter.a", "adapter.b", "adapter.other",
+    "mixer.input", "mixer.output", "mixer.state", "recurrent.input", "recurrent.hidden", "head", "linear", "other",
+)  # fmt: skip
+
+
+def _word(*words: str) -> re.Pattern[str]:
+    """Any of the words, standing between underscores or at an end."""
+    return re.compile(rf"(?:^|_)(?:{'|'.join(words)})\d*(?:_|$)")
+
+
+# The kind of sublayer that a module is, by its class and by its attribute name. The first match wins.
+SUBLAYERS = (
+    ("router", re.compile(r"Router|(Mo[Ee]|TopK|Topk)Gat(e|ing)"), re.compile(r"^(router|gating)$")),
+    (
+        "feed_forward",
+        re.compile(r"(MLP|Mlp|FFN?|Ffn|FeedForward|Mo[Ee]|Experts?|GLU|Dense(Gated)?ActDense)(Block|Layer|Network)?$"),
+        _word("mlps?", "ffn?", "feed_?forward", "moe", "experts?", "intermediate"),
+    ),
+    (
+        "mixer",
+        re.compile(r"Mamba.*Mixer|SSM|DeltaNet|Recurrent|LSTMLayer|ShortConv|RgLru|Rglru"),
+        _word("mamba", "ssm"),
+    ),
+    (
+        "attention",
+        re.compile(r"(Attention|Attn|MHA|MLA)(Block)?$"),
+        _word("attn", "att", "[a-z]*attentions?", "mha"),
+    ),
+)
+
+# The sides of a sublayer. `output` is tried first.
+SIDES = {
+    "attention": (
+        (
+            "attention.output",
+            re.compile(r"^(o|wo|w_o|c_proj|proj|projection|dense|fc)$|(^|_)(o|out|output)(_|$)"),
+        ),
+        (
+            "attention.qkv",
+            _word("w?[qkv]", "w?qkv", "w?kv", "qk", "query", "keys?", "values?", "attn", "in", "pack"),
+        ),
+    ),
+    "feed_forward": (
+        ("feed_forward.output", re.compile(r"(^|_)(down|out|output|wo)(_|$)|4h_to_h")),
+        ("feed_forward.input", re.compile(r"(^|_)(up|gate|in|input|wi|intermediate)(_|$)|h_to_4h|^c_fc")),
+    ),
+    "mixer": (("mixer.output", _word("out", "o", "output")), ("mixer.input", re.compile(""))),
+}
+# Names that settle a role wherever they stand inside a block.
+SELF_EVIDENT = (
+    (
+        "attention.qkv",
+        re.compile(r"^([qkv]|qkv)_(proj|lin)$|^(w[qkv]|w?qkv|query|key|value|query_key_value)$"),
+    ),
+    ("attention.output", re.compile(r"^(o_proj|attn_out)$")),
+    ("feed_forward.input", re.compile(r"^((up|gate|gate_up)_proj|(fc|linear|lin|pwconv)_?1)$")),
+    ("feed_forward.output", re.compile(r"^(down_proj|(fc|linear|lin|pwconv)_?2|output)$")),
+)
+# Tried last, when neither a clearer name nor the shape tells the side of a feed-forward matrix.
+NUMBERED_SIDES = (
+    ("feed_forward.output", re.compile(r"^[a-z_]*2$|^c_proj$|^value$")),
+    ("feed_forward.input", re.compile(r"^[a-z_]*[13]$|^key$|^receptance$")),
+)
+
+ROUTER = re.compile(r"^(gate|router|wg|gating|shared_expert_gate)$")
+EXPERTS = _word("experts")
+PROJECTION = re.compile(r"proj|^w\d|^v\d|^weight$")
+BIAS = re.compile(r"(^|_)bias(es)?(_|$)|^(beta|b)$")
+WEIGHT = re.compile(r"(^|_)(weights?|kernel)(_|$)")
+
+NORM_CLASS = re.compile(r"Norm(?![a-z])|Normalization|LN$|GRN$")
+NOT_NORM_CLASS = re.compile(r"(Head|Linear|Embeddings?|Model|Attention|Block|MLP|Conv\w*|[a-z]Layer|LM)$")
+NORM_NAME = _word("[a-z]*norm", "ln")
+EPSILON_ATTRIBUTES = ("eps", "epsilon", "variance_epsilon", "norm_eps")
+
+POSITION = re.compile(r"(^|_)(pos|positions?|positional|wpe|relative|rel)(_|$)")
+EMBEDDING_NAME = re.compile(r"emb(ed|edding|eddings|edder)?(_|$)|_tokens?$|^w[tp]e$")
+INPUT_SIDE = re.compile(r"embed|(^|_)(emb|stem|patch|project_in|feature_extractor|feature_projection)(_|$)")
+OUTPUT_SIDE = re.compile(
+    r"(^|_)(heads?|classifier|cls|pooler|predictions?|score|logits|readout|unembed|qa_outputs)$|^vocab_"
+)
+HEAD = re.compile(r"(^|_)(heads?|classifier|score|logits|readout|unembed|qa_outputs|embed_out|proj_out)$")
+LAST_LINEAR = re.compile(r"^(fc|out|output|out_proj|decoder|linear)$")
+FINAL = re.compile(r"final|(^|_)(f|out|post)(_|$)|^(layer_?)?norm$")
+
+# A list of blocks that sits directly in another list's item makes that item a stage, not a block.
+STAGE_LIST = re.compile(r"(^|_)(blocks|layers)$")
+NOT_A_STACK = re.compile(r"expert|embed|head|adapter|lora|sampl|^modules_to_save$|^parametrizations$")
+
+ADAPTERS = (
+    ("adapter.a", re.compile(r"^lora_(embedding_)?(a|down)$")),
+    ("adapter.b", re.compile(r"^lora_(embedding_)?(b|up)$")),
+    ("adapter.other", re.compile(r"^(lora|ia3|hada|lokr|oft|boft|vera|prompt_encoder)(_|$)")),
+)
+# Segments that PEFT and torch's parametrizations put between a layer and its weight, and how many follow.
+TRANSPARENT = {"base_layer": 0, "original_module": 0, "modules_to_save": 1}
