@@ -1,0 +1,79 @@
+"""What an optimizer option may be called and may hold."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from distgroups._errors import PlanError
+from distgroups._text import suggest
+from distgroups.catalog.entry import freeze
+
+LABEL = "optimizer"  # the option that says which of several optimizers a tensor belongs to
+BOOKKEEPING = frozenset({"params", "param_names", "names", "name", "group_id", "moe"})
+_RATES = ("lr", "weight_decay", "eps", "momentum", "dampening", "lr_decay")
+_FLAGS = ("amsgrad", "maximize", "nesterov", "foreach", "fused", "capturable", "centered", "differentiable")
+_KNOWN = (
+    *_RATES,
+    *_FLAGS,
+    "betas",
+    "beta",
+    "beta1",
+    "beta2",
+    "beta3",
+    "alpha",
+    "etas",
+    "rho",
+    "ns_steps",
+    LABEL,
+)
+# An optimizer ignores a key that it does not know, so these would silently do nothing.
+_MISTAKES = {
+    **dict.fromkeys(("learning_rate", "base_lr"), "Write lr."),
+    **dict.fromkeys(("wd", "decay"), "Write weight_decay."),
+    **dict.fromkeys(("epsilon", "adam_epsilon"), "Write eps."),
+    **dict.fromkeys(("lr_scale", "lr_mult", "lr_multiplier", "wd_mult"), "Use a rule's scale(lr=...) instead."),
+}
+
+
+def check_name(option: str) -> None:
+    if option in BOOKKEEPING:
+        raise PlanError(f"{option!r} is written by distgroups and cannot be an option.")
+    if option not in _KNOWN and (hint := _MISTAKES.get(option) or suggest(option.lower(), _KNOWN, cutoff=0.82)):
+        raise PlanError(f"Optimizers would ignore an option called {option!r}. {hint.strip()}")
+
+
+def check_value(option: str, value: Any) -> Any:
+    """The value, made immutable."""
+    try:
+        value = freeze(value)
+    except TypeError as error:
+        raise PlanError(f"{option} cannot be planned: {error}. Give it to the optimizer itself.") from None
+    if option == "betas" and not (isinstance(value, tuple) and len(value) > 1):
+        raise PlanError(f"betas is a list of numbers such as [0.9, 0.95], not {value!r}.")
+    if option in _FLAGS and not isinstance(value, bool | None):
+        raise PlanError(f"{option} is true or false, not {value!r}.")
+    if option == LABEL and not isinstance(value, str):
+        raise PlanError(f'{option} is a label such as "muon", not {value!r}.')
+    # Adafactor's eps is a pair that may hold None.
+    parts = (
+        [part for part in value if part is not None]
+        if option in ("betas", "eps") and isinstance(value, tuple)
+        else [value]
+    )
+    for part in parts:
+        if option in (*_RATES, "betas") and not is_rate(part):
+            raise PlanError(f"{option} must be a finite number, zero or more, not {part!r}.")
+        if isinstance(part, float) and math.isnan(part):
+            raise PlanError(f"{option} is NaN.")
+    return float(value) if option in _RATES and isinstance(value, int) else value
+
+
+def check_factor(option: str, factor: Any) -> float:
+    if not is_rate(factor):
+        raise PlanError(f"The factor for {option} must be a finite number, zero or more, not {factor!r}.")
+    return float(factor)
+
+
+def is_rate(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf

@@ -1,0 +1,16 @@
+"""Ready-made rules. Pass any combination of them to `Plan`."""
+
+from distgroups.planning.common_recipes import from_groups, from_model, layer_decay, lora_plus, muon, no_decay
+from distgroups.planning.mup_recipes import completep, mup, umup
+
+__all__ = [
+    "completep",
+    "from_groups",
+    "from_model",
+    "layer_decay",
+    "lora_plus",
+    "muon",
+    "mup",
+    "no_decay",
+    "umup",
+]
