@@ -1,0 +1,7 @@
+"""Checkpoints by canonical name, in safetensors."""
+
+from distgroups.checkpoint.digests import digest
+from distgroups.checkpoint.loading import LoadResult, load, update
+from distgroups.checkpoint.saving import save
+
+__all__ = ["LoadResult", "digest", "load", "save", "update"]

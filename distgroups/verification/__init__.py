@@ -1,0 +1,7 @@
+"""Hold a running job to its catalog and its plan."""
+
+from distgroups.backends.hooks import before_step
+from distgroups.verification.stats import group_stats
+from distgroups.verification.verifier import verify
+
+__all__ = ["before_step", "group_stats", "verify"]
