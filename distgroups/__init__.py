@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from distgroups._report import Finding, Report, VerificationError
     from distgroups.catalog import Catalog, Entry, Parameter, materialize, retie
     from distgroups.checkpoint import LoadResult, digest, load, save, update
+    from distgroups.config import accelerate_config, check_deepspeed_config, deepspeed_config
+    from distgroups.integrations import create_accelerator, lightning_callback, prepare, prepare_trainer
     from distgroups.planning import Plan, Recipe, Rule, Selector, where
     from distgroups.verification import before_step, group_stats, verify
 
@@ -43,11 +45,18 @@ __all__ = [
     "Rule",
     "Selector",
     "VerificationError",
+    "accelerate_config",
     "before_step",
+    "check_deepspeed_config",
+    "create_accelerator",
+    "deepspeed_config",
     "digest",
     "group_stats",
+    "lightning_callback",
     "load",
     "materialize",
+    "prepare",
+    "prepare_trainer",
     "recipes",
     "retie",
     "save",
@@ -72,6 +81,8 @@ _HOMES = {
     "_report": ("Finding", "Report", "VerificationError"),
     "catalog": ("Catalog", "Entry", "Parameter", "materialize", "retie"),
     "checkpoint": ("LoadResult", "digest", "load", "save", "update"),
+    "config": ("accelerate_config", "check_deepspeed_config", "deepspeed_config"),
+    "integrations": ("create_accelerator", "lightning_callback", "prepare", "prepare_trainer"),
     "planning": ("Plan", "Recipe", "Rule", "Selector", "where"),
     "verification": ("before_step", "group_stats", "verify"),
 }

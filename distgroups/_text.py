@@ -30,6 +30,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {spans(ranks)}"
 
 
+def template(name: str) -> str:
+    """A name with ``*`` for each index."""
+    return _INDEX.sub("*", name)
+
+
 def fold(names: Iterable[str]) -> list[str]:
     """Fold names that differ only in their indices: ``layers.{0..31}.mlp.weight``."""
     families: dict[tuple[str, ...], set[tuple[int, ...]]] = defaultdict(set)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from distgroups import _text
 from distgroups._errors import CatalogError
 from distgroups._text import suggest
 from distgroups.backends import Node
@@ -76,7 +76,7 @@ def apply_overrides(entries: list[Entry], overrides: Overrides) -> None:
 
 def near_names(glob: str, names: Any) -> str:
     """Suggest globs close to one that matched nothing."""
-    templates = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names)
+    templates = dict.fromkeys(map(_text.template, names))
     core = glob.strip("*.")
     if any(core in template for template in templates) and f"*{core}*" != glob:
         return f" A glob must match the whole name: did you mean *{core}*?"

@@ -1,0 +1,3 @@
+from distgroups.cli import main
+
+main()

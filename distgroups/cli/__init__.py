@@ -1,0 +1,5 @@
+"""The `distgroups` command."""
+
+from distgroups.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,138 @@
+"""The commands and their arguments. Each imports its work when it runs, so that --help needs no torch."""
+
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from distgroups._errors import DistgroupsError
+
+app = typer.Typer(
+    help="Optimizer groups, tied weights and checkpoints that survive FSDP and DeepSpeed.\n\n"
+    "Exit status: 0 fine, 1 findings, 2 bad usage or input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_MODEL = "A transformers model id or folder, or package.module:function returning (model, make_batch, loss)."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
+Recipe = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML or JSON recipe file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with nothing folded.")]
+Checkpoint = Annotated[Path, typer.Argument(help="A folder, an index or a .safetensors file.")]
+
+
+@app.command()
+def rehearse(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help=f"{_MODEL} Default: a small built-in one.")
+    ] = None,
+    backend: Annotated[
+        str, typer.Option(help="Any of ddp, fsdp1, fsdp2, hsdp and zero0 to zero3, with commas.")
+    ] = "ddp,fsdp1,fsdp2,zero2,zero3",
+    ranks: Annotated[int, typer.Option(min=2, max=64, help="Processes for each backend.")] = 2,
+    recipe: Recipe = None,
+    full: Annotated[bool, typer.Option("--full", help="Do not shrink a transformers model.")] = False,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds for each backend.")] = 600,
+) -> None:
+    """Train a few steps under each backend, and compare with one process."""
+    from distgroups.cli import rehearsing
+
+    raise typer.Exit(rehearsing.rehearse(model, backend, ranks, recipe, full, timeout))
+
+
+@app.command()
+def inspect(model: Model, as_json: Json = False) -> None:
+    """Show a model's roles, ties, sizes and fingerprint."""
+    from distgroups.cli import models
+
+    models.inspect(model, as_json)
+
+
+@app.command()
+def plan(
+    model: Model,
+    recipe: Recipe = None,
+    explain: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Say which rule gave this parameter each value.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the groups that a recipe gives a model."""
+    from distgroups.cli import models
+
+    models.plan(model, recipe, explain, as_json)
+
+
+@app.command()
+def config(
+    model: Model,
+    backend: Annotated[str, typer.Option(help="One of ddp, fsdp1, fsdp2, hsdp and zero0 to zero3.")],
+    ranks: Annotated[int, typer.Option(min=1, help="Processes on all nodes together.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+    nodes: Annotated[int, typer.Option(min=1)] = 1,
+    recipe: Recipe = None,
+    precision: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
+    micro_batch_size: Annotated[int, typer.Option(min=1, help="ZeRO only.")] = 1,
+    accumulation: Annotated[int, typer.Option(min=1, help="Gradient accumulation steps. ZeRO only.")] = 1,
+    clip: Annotated[float, typer.Option(min=0, help="The gradient norm to clip at. ZeRO only.")] = 0,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+) -> None:
+    """Write launch configs, and estimate the memory on each rank."""
+    from distgroups.cli import configs
+
+    zero = {
+        "micro_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": clip,
+    }
+    configs.write(model, recipe, backend, ranks, nodes, precision, zero, output, overwrite)
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="A DeepSpeed config.")],
+    model: Annotated[str | None, typer.Option(help="With --recipe: also check that the plan's groups survive.")] = None,
+    recipe: Recipe = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="The data-parallel size, to check batch sizes.")] = None,
+    trainer: Annotated[bool, typer.Option("--trainer", help='It is for Trainer, which fills in "auto".')] = False,
+    as_json: Json = False,
+) -> None:
+    """Find what DeepSpeed would silently ignore in a config."""
+    from distgroups.cli import configs
+
+    raise typer.Exit(configs.check(file, model, recipe, ranks, trainer, as_json))
+
+
+@app.command()
+def digest(checkpoint: Checkpoint, as_json: Json = False) -> None:
+    """Print each tensor's digest, and check those that were saved."""
+    from distgroups.cli import checkpoints
+
+    raise typer.Exit(checkpoints.digest(checkpoint, as_json))
+
+
+@app.command()
+def diff(first: Checkpoint, second: Checkpoint, as_json: Json = False) -> None:
+    """Compare two checkpoints' names, shapes, ties and values."""
+    from distgroups.cli import checkpoints
+
+    raise typer.Exit(checkpoints.diff(first, second, as_json))
+
+
+def _show_warning(message: Any, *rest: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning  # type: ignore[assignment]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, so that launched ranks are ended
+    try:
+        app(prog_name="distgroups")
+    except DistgroupsError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,67 @@
+"""`rehearse`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from distgroups import _text
+from distgroups._errors import ConfigError
+from distgroups.cli.models import headline
+from distgroups.config.arguments import BACKENDS, one_of, replicas_for_hsdp
+from distgroups.rehearsal.models import EMBEDDED
+from distgroups.rehearsal.run import TOLERANCE, Rehearsal, Row
+from distgroups.rehearsal.training import STEPS, Job
+
+
+def rehearse(model: str | None, backend_list: str, ranks: int, recipe: Path | None, full: bool, timeout: float) -> int:
+    backends = list(dict.fromkeys(name.strip().lower() for name in backend_list.split(",")))
+    for backend in backends:
+        one_of("--backend", backend, BACKENDS)
+    if "hsdp" in backends and replicas_for_hsdp(ranks, 1) is None:
+        raise ConfigError("hsdp needs two replicas of at least two ranks each: pass --ranks 4.")
+    progress = Console(stderr=True, markup=False, highlight=False)
+    with progress.status(Text("Training one process")):
+        rehearsal = Rehearsal(Job(model or EMBEDDED, None if recipe is None else str(recipe), ranks, full))
+    rows = []
+    for at, backend in enumerate(backends, 1):
+        step, started = f"[{at}/{len(backends)}] {backend} on {ranks} {rehearsal.device.type} ranks", time.monotonic()
+        with progress.status(Text(step)):
+            rows.append(rehearsal.run(backend, timeout))
+        progress.print(f"{step}: {rows[-1].verdict}, {time.monotonic() - started:.0f} s")
+
+    print(f"\n{model or 'Built-in tied transformer'}: {headline(rehearsal.plan.catalog)}\n{rehearsal.plan}\n")
+    header = ["backend", "engaged", "weights", "optimizer", "difference", "verify", "verdict"]
+    print(_text.table(header, map(_cells, rows), width=80))
+    print(f"\nweights, optimizer: the share of the elements on each rank ({rehearsal.device.type}).")
+    print(f"difference: from one process after {STEPS} steps; each tensor is allowed {TOLERANCE:.1%} of its lr.")
+    if unseen := rehearsal.unseen_decay():
+        print(f"The decay of {_text.listing(unseen, 2)} is too slight to show there; only verify checks it.")
+    for row in rows:
+        if row.why:
+            print(f"\n{row.backend}: {row.why}")
+    verdicts = {row.verdict for row in rows}
+    return 1 if "FAIL" in verdicts else 0 if "pass" in verdicts else 2
+
+
+def _cells(row: Row) -> list[str]:
+    difference = "-" if row.difference is None else f"{row.difference:.1e}"
+    verified = {None: "-", True: "ok", False: "failed"}[row.verified]
+    return [
+        row.backend,
+        row.engaged or "-",
+        _shares(row.weights),
+        _shares(row.optimizer),
+        difference,
+        verified,
+        row.verdict,
+    ]
+
+
+def _shares(shares: tuple[float, ...]) -> str:
+    if len(shares) > 2:
+        return f"{min(shares):.0%} to {max(shares):.0%}"
+    return " ".join(f"{share:.0%}" for share in shares) or "-"

@@ -1,0 +1,7 @@
+"""DeepSpeed and accelerate configs: writing them, and checking existing ones."""
+
+from distgroups.config.accelerate import accelerate_config
+from distgroups.config.check import check_deepspeed_config
+from distgroups.config.deepspeed import deepspeed_config
+
+__all__ = ["accelerate_config", "check_deepspeed_config", "deepspeed_config"]

@@ -1,0 +1,42 @@
+"""The arguments that the generators share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from distgroups._errors import BackendError, ConfigError
+from distgroups._text import suggest
+from distgroups.planning import Plan
+from distgroups.planning.options import LABEL
+from distgroups.planning.plan import MUON_ON_FLAT_SHARDS
+
+BACKENDS = ("ddp", "fsdp1", "fsdp2", "hsdp", "zero0", "zero1", "zero2", "zero3")
+PRECISIONS = ("fp32", "bf16", "fp16")
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed or isinstance(value, bool):
+        words = list(map(str, allowed))
+        raise ConfigError(f"{name} is one of {', '.join(words)}, not {value!r}.{suggest(str(value), words, 0.75)}")
+
+
+def counts(**values: Any) -> None:
+    for name, value in values.items():
+        if type(value) is not int or value < 1:
+            raise ConfigError(f"{name} is a whole number from 1, not {value!r}.")
+
+
+def require_plan(plan: Plan, backend: str) -> None:
+    """Refuse a plan that the backend cannot run."""
+    if not isinstance(plan, Plan):
+        raise ConfigError(f"The first argument is a Plan, not a {type(plan).__name__}.")
+    if backend not in ("ddp", "fsdp2", "hsdp") and any(group.options.get(LABEL) == "muon" for group in plan.layout):
+        raise BackendError(MUON_ON_FLAT_SHARDS)
+
+
+def replicas_for_hsdp(ranks: int, nodes: int) -> int | None:
+    """Shard within a node and replicate across nodes; on one node, keep two replicas. None if it cannot be."""
+    replicas = max(nodes, 2)
+    return replicas if ranks % replicas == 0 and ranks >= 2 * replicas else None

@@ -1,0 +1,101 @@
+"""Turn the command line's MODEL into a model."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distgroups._errors import ConfigError, DistgroupsError, require
+from distgroups.rehearsal import shrinking
+
+EMBEDDED = "distgroups.rehearsal.embedded:task"
+_FUNCTION = re.compile(r"[\w.]+:\w+")
+_SHRUNK_LIMIT = 100_000_000  # elements
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    make_batch: Callable[[int], Any]  # from a batch's index; torch is seeded with it first
+    loss: Callable[[nn.Module, Any], torch.Tensor]
+
+
+def meta_model(spec: str) -> nn.Module:
+    """The full-size model, without memory."""
+    if _FUNCTION.fullmatch(spec):
+        return _call(spec, "meta").model
+    transformers = require("transformers")
+    config = _config(spec)
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        return named(config) if named else _language_model(config, spec)
+
+
+def load_task(spec: str, full: bool) -> Task:
+    """The model with random weights, the same in every process."""
+    torch.manual_seed(0)
+    if _FUNCTION.fullmatch(spec):
+        return _call(spec, "cpu")
+    config = _config(spec)
+    settings = shrinking.without_noise(config.to_dict())
+    try:
+        config = type(config).from_dict(settings if full else shrinking.shrink(settings))
+        with torch.device("meta"):
+            if not full and sum(p.numel() for p in _language_model(config, spec).parameters()) > _SHRUNK_LIMIT:
+                raise ValueError("it stays too large")
+    except DistgroupsError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"Cannot shrink {spec} ({error}). Pass --full, or package.module:function.") from error
+    vocabulary = config.get_text_config().vocab_size
+    return Task(
+        _language_model(config, spec).train(),
+        lambda index: torch.randint(vocabulary, (2, 16)),
+        lambda model, tokens: model(input_ids=tokens, labels=tokens).loss,
+    )
+
+
+def _call(spec: str, device: str) -> Task:
+    module, _, name = spec.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        function = getattr(importlib.import_module(module), name)
+        with torch.device(device):
+            result = function()
+    except Exception as error:
+        raise ConfigError(f"Cannot get a model from {spec}: {type(error).__name__}: {error}") from error
+    if not isinstance(result, tuple | list) or len(result) != 3 or not isinstance(result[0], nn.Module):
+        raise ConfigError(f"{spec} must return (model, make_batch, loss), used as loss(model, make_batch(index)).")
+    return Task(*result)
+
+
+def _config(spec: str) -> Any:
+    try:
+        return require("transformers").AutoConfig.from_pretrained(spec, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot read a transformers config from {spec!r}: {str(error).splitlines()[0]}\nMODEL is a model id, a folder "
+            "with a config.json, or package.module:function, which is also the way to use a model with its own code."
+        ) from error
+
+
+def _language_model(config: Any, spec: str) -> nn.Module:
+    transformers = require("transformers")
+    causal = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())
+    kinds = ["CausalLM"] if causal else ["Seq2SeqLM"] if config.is_encoder_decoder else ["MaskedLM", "CausalLM"]
+    for kind in kinds:
+        if type(config) in getattr(transformers, f"MODEL_FOR_{_CONSTANTS[kind]}_MAPPING"):
+            return getattr(transformers, f"AutoModelFor{kind}").from_config(config, dtype=torch.float32)
+    raise ConfigError(
+        f"{spec} is not a causal, masked or seq2seq language model. Pass package.module:function instead."
+    )
+
+
+_CONSTANTS = {"CausalLM": "CAUSAL_LM", "MaskedLM": "MASKED_LM", "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"}
