@@ -12,7 +12,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -37,6 +37,16 @@ def checksums(pieces: Iterable[Piece]) -> list[int]:
             kernels[device] = _Kernel(device)
         totals.append(kernels[device].total(piece))
     return [int(total) % MODULUS for total in totals]
+
+
+def by_holders(pieces: Mapping[str, Piece]) -> dict[str, dict[str, int]]:
+    """Checksums by name, under a short key for the ranks that hold the same pieces and so should agree."""
+    sets = {piece.holders for piece in pieces.values()}
+    keys = {holders: hashlib.sha256(str(sorted(holders or ())).encode()).hexdigest()[:16] for holders in sets}
+    found: dict[str, dict[str, int]] = {}
+    for (name, piece), checksum in zip(pieces.items(), checksums(pieces.values()), strict=True):
+        found.setdefault(keys[piece.holders], {})[name] = checksum
+    return found
 
 
 def finish(checksum: int, dtype: str, shape: Sequence[int]) -> str:

@@ -74,6 +74,10 @@ class Piece(NamedTuple):
     def whole(cls, tensor: torch.Tensor, holders: frozenset[int] | None = None) -> Piece:
         return cls(Region.whole(tensor.shape), tensor.detach(), holders)
 
+    @property
+    def is_replicated(self) -> bool:
+        return self.holders is None or len(self.holders) > 1
+
     def blocks(self, limit: int) -> Iterator[Piece]:
         """Split into pieces that each span at most `limit` elements of the flattened whole."""
         frame, offsets, sizes = self.region

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from distgroups._errors import BackendError
 from distgroups._exchange import this_rank
@@ -104,9 +105,28 @@ class DTensors(Adapter):
         mesh = tensor.device_mesh
         replicated = tuple(placement.is_replicate() for placement in tensor.placements)
         if (id(mesh), replicated) not in self._replicas:
-            index = [slice(None) if r else at for r, at in zip(replicated, mesh.get_coordinate(), strict=True)]
-            self._replicas[id(mesh), replicated] = frozenset(mesh.mesh[tuple(index)].flatten().tolist())
+            axes = list(zip(replicated, mesh.get_coordinate(), strict=True))
+            alike = mesh.mesh[tuple(slice(None) if same else at for same, at in axes)].flatten().tolist()
+            one_copy = mesh.mesh[tuple(at if same else slice(None) for same, at in axes)].flatten().tolist()
+            self._replicas[id(mesh), replicated] = frozenset(alike) | _counterparts(one_copy)
         return self._replicas[id(mesh), replicated]
+
+
+def _counterparts(one_copy: list[int]) -> frozenset[int]:
+    """The ranks that stand where this one does in the other copies, given the ranks that make up its own.
+
+    A tensor on a slice of a mesh is repeated on the other slices, which its placements do not say: a norm
+    that FSDP2 shards over "dp" is the same along "tp". Slices tile the world, so they can be found from one.
+    """
+    first, free, found = min(one_copy), set(range(dist.get_world_size())), set()
+    for origin in sorted(free):
+        if origin in free:
+            tile = {origin + rank - first for rank in one_copy}
+            if not tile <= free:
+                return frozenset()  # a hand-made mesh, with no slices beside it
+            free -= tile
+            found.add(origin + this_rank() - first)
+    return frozenset(found)
 
 
 def _local(tensor: Any, region: Region) -> torch.Tensor:

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distgroups._checksum import finish
-from distgroups._errors import CheckpointError, DistgroupsError
-from distgroups._exchange import TIMEOUT, Ranks
+from distgroups._checksum import by_holders, finish
+from distgroups._errors import CheckpointError, DistgroupsError, warn
+from distgroups._exchange import TIMEOUT, Ranks, short_hash
 from distgroups._pieces import dtype_name
 from distgroups._text import name_list
 from distgroups.backends import LiveModel, conventions
@@ -69,6 +69,9 @@ def save(
         return pack(contents.weights, max_file_bytes) or [[]], pack(moments, max_file_bytes)
 
     weights, moments = ranks.together(plan_files)
+    if len(ranks.members) > 1 and not ranks.combine(contents.replica_hashes, _all_agree, slow=True) and ranks.is_first:
+        # Not an error: a run that has drifted by a bit is still worth saving.
+        warn(f"Ranks hold different values of replicated parameters, and {path} gets the lowest rank's. See verify.")
     digests = digests_of([item for items in weights + moments for item in items], ranks)
     folder, moment_files = Path(path), [f"optimizer-{at + 1:05d}.safetensors" for at in range(len(moments))]
 
@@ -125,6 +128,13 @@ class _Contents:
         self.slots = optimizer_state.named_slots(bind(self.catalog, self._live), opened)
         self.groups = optimizer_state.describe_groups(opened, self.slots)
 
+    def replica_hashes(self) -> dict[str, str]:
+        pieces = {name: self._live.piece(param) for name, param in bind(self.catalog, self._live).items()}
+        replicated = {
+            item.key: pieces[item.key] for item in self.weights if item.key in pieces and pieces[item.key].is_replicated
+        }
+        return {key: short_hash(sums) for key, sums in by_holders(replicated).items()}
+
     def configs(self) -> dict[str, str]:
         if self._trainable_only:  # with a config, from_pretrained would fill the rest with random values
             return {}
@@ -132,6 +142,11 @@ class _Contents:
         for item in self.weights:
             sizes[item.dtype] += item.nbytes * item.dtype.is_floating_point
         return conventions.config_files(self._live, max(sizes, key=sizes.__getitem__, default=None))
+
+
+def _all_agree(told: dict[int, dict[str, str]]) -> bool:
+    pairs = {pair for hashes in told.values() for pair in hashes.items()}
+    return len(pairs) == len(dict(pairs))
 
 
 def _as_json(extra: Mapping[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from distgroups._checksum import checksums
+from distgroups._checksum import by_holders, checksums
 from distgroups._errors import ConfigError
 from distgroups._exchange import Ranks, short_hash
 from distgroups._pieces import Piece, dtype_name
@@ -115,10 +115,9 @@ class Observation:
         self._add(
             Fault("on-meta", (name,)) for name, site in (live.parameters | live.buffers).items() if site.tensor.is_meta
         )
-        tensors = {name: live.parameters[name].tensor for name in names.values()}
+        tensors = {entry.name: live.parameters[entry.name].tensor for entry in self.catalog}
         pieces = {name: live.piece(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
-        if "tie-broken" not in self.faults:
-            self._add(structure.check_memory({name: piece.data for name, piece in pieces.items()}))
+        self._add(structure.check_memory({name: piece.data for name, piece in pieces.items()}))
         for optimizer in live.masters(opened):
             if optimizer.unreachable or optimizer.masters_ahead:
                 self.skipped.append(f"master weights ({optimizer.unreachable or 'they settle at the first step'})")
@@ -132,16 +131,12 @@ class Observation:
         own = {entry.name for entry in self.catalog.select(local)} if local is not None else set()
         if own:
             self.skipped.append(f"replicas of {name_list(sorted(own), 2)} (declared local)")
-        alone = {name for name, piece in pieces.items() if piece.holders is not None and len(piece.holders) == 1}
+        alone = {name for name, piece in pieces.items() if not piece.is_replicated}
         if alone:
             self.skipped.append("replicas of sharded tensors and experts that no second rank holds")
         compared = {name: piece for name, piece in pieces.items() if name not in own and name not in alone}
-        sums = dict(zip(compared, checksums(compared.values()), strict=True))
-        keys = {
-            h: f"replicas/{self.stage}/{short_hash(h and sorted(h))}" for h in {p.holders for p in compared.values()}
-        }
-        for name, piece in compared.items():
-            self.outlines.setdefault(keys[piece.holders], {})[name] = {"checksum": sums[name]}
+        for key, sums in by_holders(compared).items():
+            self.outlines[f"replicas/{self.stage}/{key}"] = {name: {"checksum": n} for name, n in sums.items()}
         return pieces
 
     def _share(self, label: str, name: str, piece: Piece | None) -> None:

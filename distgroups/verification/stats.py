@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from distgroups._errors import ConfigError
 from distgroups._exchange import TIMEOUT, Ranks
 from distgroups._pieces import Piece
 from distgroups.backends import LiveModel
@@ -50,6 +51,7 @@ def group_stats(
                         parts[f"{kind}_norm/{planned.id}"] += _norms(piece)
         scales = {"weight_norm": 1.0, "grad_norm": live.loss_scale}
         return {
+            "model": plan.catalog.fingerprint() if live.stage is None else None,
             "lrs": {key: float(lr) for key, lr in lrs.items()},
             "norms": {
                 key: math.hypot(*map(float, some)) / scales[key.partition("/")[0]] for key, some in parts.items()
@@ -57,6 +59,8 @@ def group_stats(
         }
 
     def total(measured: dict[int, Any]) -> dict[str, float]:
+        if len({one["model"] for one in measured.values()}) > 1:
+            raise ConfigError("The ranks have different models. For pipeline stages, pass each stage's group=.")
         stats: dict[str, float] = {}
         for one in measured.values():
             stats.update(

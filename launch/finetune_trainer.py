@@ -1,0 +1,43 @@
+"""Fine-tune a causal LM with transformers' Trainer. It resumes from Trainer's own checkpoints.
+
+accelerate launch --config_file configs/ddp/accelerate.yaml launch/finetune_trainer.py \\
+    --model distilbert/distilgpt2 --text my.txt --recipe configs/recipes/finetuning.yaml --output out
+"""
+
+import torch
+from common import argument_parser, read_sequences
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+import distgroups as dg
+
+
+class StopEarly(TrainerCallback):
+    def on_step_end(self, _, state, control, **kwargs):
+        if state.global_step == args.stop_after:
+            control.should_save = control.should_training_stop = True
+
+
+args = argument_parser(__doc__).parse_args()
+training = TrainingArguments(
+    args.output / "trainer",
+    max_steps=args.steps,
+    warmup_steps=args.steps // 10,
+    lr_scheduler_type="cosine",
+    per_device_train_batch_size=args.batch_size,
+    logging_steps=args.every,
+    save_steps=args.every,
+    save_total_limit=1,
+    use_cpu=not torch.cuda.is_available(),
+    report_to="none",
+)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+data = [{"input_ids": tokens, "labels": tokens} for tokens in read_sequences(args)]
+trainer = Trainer(model, training, train_dataset=data, callbacks=[StopEarly()])
+
+plan = dg.Plan.from_file(dg.Catalog.of(model), args.recipe)
+dg.prepare_trainer(trainer, plan, every=args.every)
+
+trainer.train(resume_from_checkpoint=any(args.output.glob("trainer/checkpoint-*")))
+dg.save(plan, trainer.model_wrapped, args.output)
+trainer.accelerator.print(f"step {trainer.state.global_step}: verified and saved on {training.world_size} ranks")
+trainer.accelerator.end_training()

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+import distgroups as dg
+from tests.support import models
+
+PLAN = models.plan_of(models.tiny())
+BASE = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
+
+
+def scheduler(kind, **params):
+    return {"scheduler": {"type": kind, "params": params}}
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "severity", "said"),
+    [
+        ({"zero_optimisation": {"stage": 3}}, "unknown-key", "error", "Did you mean zero_optimization"),
+        ({"stage": 3}, "unknown-key", "error", "belongs inside zero_optimization"),
+        ({"zero_optimization": {"stage": 2, "overlap_com": True}}, "unknown-key", "error", "Did you mean overlap_comm"),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"devise": "cpu"}}}, "unknown-key", "error", "device"),
+        ({"bf16": {"enable": True}}, "unknown-key", "error", "Did you mean enabled"),
+        ({"activation_checkpointing": {"partition_activation": True}}, "unknown-key", "error", "partition_activations"),
+        (scheduler("WarmupCosineLR", total_num_step=9), "unknown-key", "error", "Did you mean total_num_steps"),
+        ({"my_note": "hello"}, "unknown-key", "warning", "ignored"),
+        (scheduler("WarmupCosine"), "unknown-type", "error", "Did you mean WarmupCosineLR"),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "rejected", "error", "simultaneously"),
+        ({"zero_optimization": {"stage": 5}}, "rejected", "error", "stage"),
+        ({"scheduler": "WarmupLR"}, "rejected", "error", "must be an object"),
+        ({"bf16": {"enabled": "auto"}}, "auto", "error", "bf16.enabled"),
+        ({"train_batch_size": 16, "gradient_accumulation_steps": 4}, "batch", "error", "2 x accumulation 4 x ranks 4"),
+        ({"train_batch_size": 12}, "batch", "error", "is 12"),
+        ({"gradient_accumulation_steps": "4"}, "batch", "error", "whole number"),
+        ({"gradient_clipping": None}, "implicit-clipping", "warning", "clips at 1.0"),
+        (
+            {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
+            "no-effect",
+            "warning",
+            "offload_param",
+        ),
+        ({"zero_optimization": {"stage": 1, "stage3_max_live_parameters": 9}}, "no-effect", "warning", "stage 1"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 1}}}, "optimizer-block", "warning", "plan.groups"),
+        (scheduler("WarmupLR", warmup_max_lr=0.1), "flattens-lr", "error", "same lr"),
+        (scheduler("WarmupDecayLR", total_num_steps=9), "flattens-lr", "error", "same lr"),
+        (scheduler("OneCycle", cycle_min_lr=0, cycle_max_lr=1), "flattens-lr", "error", "same lr"),
+        (scheduler("WarmupLR", warmup_max_lr=[1, 1, 2]), "flattens-lr", "error", "does not follow"),
+    ],
+)
+def test_each_silent_mistake_is_found(change, code, severity, said):
+    config = {key: value for key, value in {**BASE, **change}.items() if value is not None}
+    before = json.dumps(config)
+    (found,) = dg.check_deepspeed_config(config, PLAN, ranks=4).findings
+    assert (found.code, found.severity) == (f"config-{code}", severity)
+    assert said in found.message and json.dumps(config) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"train_batch_size": 32, "gradient_accumulation_steps": 4},
+        {"zero_optimization": {"stage": 2, "offload_param": {"device": "none"}, "reduce_bucket_size": 5e8}},
+        {"tensorboard": {"enabled": False}, "wall_clock_breakdown": False, "steps_per_print": 10},
+        scheduler("WarmupCosineLR", total_num_steps=9),
+        scheduler("WarmupLR", warmup_max_lr=[1, 2, 2]),
+        scheduler("WarmupDecayLR", total_num_steps=9, warmup_max_lr=None),
+    ],
+)
+def test_sound_configs_have_no_findings(change):
+    assert dg.check_deepspeed_config({**BASE, **change}, PLAN, ranks=4).findings == ()
+
+
+def test_under_trainer_auto_is_fine_and_an_optimizer_block_is_not(tmp_path):
+    config = {
+        "train_batch_size": "auto",
+        "gradient_clipping": "auto",
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    }
+    (path := tmp_path / "ds.json").write_text(json.dumps(config, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert dg.check_deepspeed_config(path, trainer=True).ok
+    assert not dg.check_deepspeed_config(path, PLAN, trainer=True).ok

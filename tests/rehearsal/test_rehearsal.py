@@ -1,0 +1,91 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import distgroups as dg
+from distgroups._text import template
+from distgroups.rehearsal import embedded, run
+from distgroups.rehearsal.models import EMBEDDED, load_task, meta_model
+from distgroups.rehearsal.training import Job, make_plan, train_alone
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.launch
+def test_each_generated_config_starts_its_backend_and_matches_one_process(cli):
+    status, text = cli("rehearse", "--backend", "ddp,fsdp1,zero2", "--recipe", "configs/recipes/finetuning.yaml")
+    rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line.endswith("pass")}
+    assert status == 0, text
+    assert {backend: row[:6] for backend, row in rows.items()} == {
+        "ddp": ["ddp", "x2", "100%", "100%", "100%", "100%"],
+        "fsdp1": ["fsdp1", "x2", "50%", "50%", "50%", "50%"],
+        "zero2": ["zero2", "x2", "100%", "100%", "50%", "50%"],
+    }
+
+
+@pytest.mark.launch
+def test_hsdp_on_four_ranks(cli):
+    status, text = cli("rehearse", "--backend", "hsdp", "--ranks", 4)
+    assert status == 0 and "hsdp x4  50% to 50%" in text, text
+
+
+@pytest.mark.parametrize("fault", [{}, {"weight_decay": 0}, {"lr": 1.02}], ids=str)
+@pytest.mark.parametrize("role", ["embedding", "attention"])
+def test_the_tolerance_fails_a_dropped_decay_and_a_wrong_lr(role, fault):
+    rehearsal, task = run.Rehearsal(Job(EMBEDDED)), load_task(EMBEDDED, False)
+    rules = [
+        dg.recipes.no_decay(),
+        dg.where(role="embedding").scale(lr=0.5),
+        *([dg.where(role=role).scale(**fault)] if fault else []),
+    ]
+    weights = train_alone(task, dg.Plan(rehearsal.plan.catalog, *rules, lr=1e-3, weight_decay=0.1), 2, rehearsal.device)
+    assert bool(run.compare(rehearsal.plan, rehearsal.reference, weights)[1]) == bool(fault)
+    assert rehearsal.unseen_decay() == []
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("raise", "ValueError: [bold]out of luck"),
+        ("die", "signal 9"),
+        ("hang", "It hung"),
+        ("skew", "differ from one process"),
+    ],
+)
+def test_a_fault_is_a_failed_row_with_its_cause_and_no_process_is_left(fault, said, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("FAULT", fault)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    status, text = cli(
+        "rehearse", "tests.rehearsal.faulty:task", "--backend", "ddp", "--timeout", 20 if fault == "hang" else 200
+    )
+    assert status == 1 and "FAIL" in text and said in text, text
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
+
+
+def test_without_deepspeed_its_rows_are_skipped_with_the_install_line(cli, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name, *args: None)
+    status, text = cli("rehearse", "--backend", "zero3")
+    assert status == 2 and "skipped" in text and "pip install 'distgroups[deepspeed]'" in text
+    assert "pip install 'distgroups[hf]'" in cli("inspect", "gpt2")[1]
+
+
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gpt2", "bert", "t5", "bart", "opt", "mixtral", "gemma3_text", "deepseek_v3"]
+)
+def test_a_shrunk_config_keeps_its_structure_and_ties_and_trains(model_type, tmp_path):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    task, full = load_task(str(tmp_path), False), dg.Catalog.of(meta_model(str(tmp_path)))
+    plan = make_plan(task.model, None)
+    assert {template(entry.name) for entry in plan.catalog} == {template(entry.name) for entry in full}
+    assert plan.catalog.ties == full.ties
+    assert sum(entry.numel for entry in plan.catalog) < 2e6
+    batch = task.make_batch(0)
+    assert task.loss(task.model, batch) == task.loss(task.model, batch)  # no dropout
+    assert all(tensor.isfinite().all() for tensor in train_alone(task, plan, 1, CPU).values())

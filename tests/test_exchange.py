@@ -1,0 +1,43 @@
+import time
+
+import pytest
+import torch.distributed as dist
+
+import distgroups as dg
+from distgroups._exchange import Ranks
+from tests.support import ranks
+
+
+def rounds():
+    store = dist.group.WORLD.get_group_store()
+    sums = [Ranks("test", None, 30).combine(dist.get_rank, lambda told: sum(told.values())) for _ in range(3)]
+    dist.barrier()
+    left = store.check(["distgroups/test/0/outcome"]) or store.check(["distgroups/test/2/messages"])
+    return sums, Ranks("test", None, 30).add([2**64 - 1, dist.get_rank()]), left
+
+
+@pytest.mark.parametrize("world", [2, 4, 8])
+def test_every_rank_gets_the_result_and_the_store_is_left_clean(world):
+    total = sum(range(world))
+    assert ranks.same(ranks.run(world, rounds)) == ([total] * 3, [world * (2**64 - 1), total], False)
+
+
+def slow_work(slow):
+    try:
+        return Ranks("test", None, 1).combine(lambda: time.sleep(3 * (dist.get_rank() == 1)), len, slow=slow)
+    except dg.RankError as error:
+        return error.ranks
+
+
+def test_slow_work_does_not_count_as_absence():
+    assert ranks.same(ranks.run(2, slow_work, True)) == 2
+
+
+def test_a_late_rank_hears_the_same_verdict_as_the_rest():
+    assert ranks.same(ranks.run(2, slow_work, False)) == (1,)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "5"])
+def test_a_timeout_is_a_positive_number(timeout):
+    with pytest.raises(dg.ConfigError, match="seconds"):
+        Ranks("test", None, timeout)
