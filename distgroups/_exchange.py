@@ -84,10 +84,7 @@ class Ranks:
                 message = json.dumps([self.rank, None, work()])
         except Exception as error:
             cause, message = error, json.dumps([self.rank, _describe(error), None])
-        if len(self.members) == 1:
-            outcome = json.loads(self._conclude(message, reduce))
-        else:
-            outcome = self._meet(message, reduce)
+        outcome = self._meet(message, reduce) if len(self.members) > 1 else json.loads(self._conclude(message, reduce))
         if "value" in outcome:
             return outcome["value"]
         if outcome["kind"] == "RankError":
@@ -140,7 +137,7 @@ class Ranks:
                 break
             # The others gave up on this rank. Either it is late or they will try again: wait and see.
             missed = json.loads(zlib.decompress(store.get("outcome")))
-        store.append("messages", message + "\n")
+        store.append("messages", message + "\n")  # type: ignore[attr-defined]
         if store.add("arrived", 1) == len(self.members) or (not self._wait(store) and store.add("judge", 1) == 1):
             # The last to arrive, or the first to time out, decides for all.
             decided = zlib.compress(self._conclude(store.get("messages").decode(), reduce).encode())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from importlib import metadata
@@ -18,6 +19,8 @@ from distgroups._pieces import Piece, Shape
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# By module id and attribute: the real parameters, where a module may be showing temporary stand-ins.
+Originals = defaultdict[int, dict[str, torch.Tensor]]
 
 
 def reads(library: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from distgroups._errors import BackendError
 from distgroups._exchange import this_rank
 from distgroups._pieces import Piece, Region
-from distgroups.backends.adapter import Adapter, loaded, reads
+from distgroups.backends.adapter import Adapter, Originals, loaded, reads
 
 
 def unsharded_class(cls: type) -> type:
@@ -23,7 +23,7 @@ def unsharded_class(cls: type) -> type:
 
 
 class DTensors(Adapter):
-    def __init__(self, originals: dict[tuple[int, str], torch.Tensor]) -> None:
+    def __init__(self, originals: Originals) -> None:
         super().__init__()
         self._originals = originals
         self._type = loaded("torch.distributed.tensor", "DTensor")
@@ -48,8 +48,8 @@ class DTensors(Adapter):
                 (info.module, info.param_name),
                 *zip(info.shared_modules, info.shared_param_names, strict=True),
             ]
-            if param.sharded_state.name != "SHARDED":
-                self._originals.update({(id(owner), name): param.sharded_param for owner, name in owners})
+            for owner, name in owners if param.sharded_state.name != "SHARDED" else ():
+                self._originals[id(owner)][name] = param.sharded_param
 
     def name(self, tensor: Any) -> str:
         if id(tensor) not in self._fully_sharded:

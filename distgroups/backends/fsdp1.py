@@ -10,7 +10,7 @@ from torch import nn
 from distgroups._errors import BackendError
 from distgroups._exchange import this_rank
 from distgroups._pieces import Piece, Region, Shape
-from distgroups.backends.adapter import Adapter, loaded, reads
+from distgroups.backends.adapter import Adapter, Originals, loaded, reads
 
 NEEDS_ORIG_PARAMS = (
     "FSDP1 with use_orig_params=False merges each unit's parameters into one, so they cannot have their own "
@@ -19,7 +19,7 @@ NEEDS_ORIG_PARAMS = (
 
 
 class Fsdp1(Adapter):
-    def __init__(self, originals: dict[tuple[int, str], torch.Tensor]) -> None:
+    def __init__(self, originals: Originals) -> None:
         super().__init__()
         self._originals = originals
         self._units: list[Any] = []
@@ -41,9 +41,9 @@ class Fsdp1(Adapter):
             # Between forward and backward the modules hold temporary views in place of the parameters.
             for index, (param, (name, owner, _)) in enumerate(zip(flat._params, flat._param_infos, strict=True)):
                 self._places[id(param)] = (module, index)
-                self._originals[id(owner), name] = param
+                self._originals[id(owner)][name] = param
             for name, owner, _, first_name, first_owner, _ in flat._shared_param_infos:
-                self._originals[id(owner), name] = self._originals[id(first_owner), first_name]
+                self._originals[id(owner)][name] = self._originals[id(first_owner)][first_name]
         return module._fsdp_wrapped_module
 
     def name(self, tensor: torch.Tensor) -> str:

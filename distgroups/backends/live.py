@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import nn
 from distgroups._errors import BackendError, ConfigError
 from distgroups._pieces import Piece, Shape
 from distgroups.backends import zero_optimizer
-from distgroups.backends.adapter import Adapter, LiveOptimizer, Slot, loaded
+from distgroups.backends.adapter import Adapter, LiveOptimizer, Originals, Slot, loaded
 from distgroups.backends.deepspeed import DeepSpeed, expert_group
 from distgroups.backends.dtensor import DTensors, unsharded_class
 from distgroups.backends.fsdp1 import Fsdp1
@@ -55,25 +56,29 @@ class LiveModel:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
-        self._originals: dict[tuple[int, str], torch.Tensor] = {}
+        self._originals: Originals = defaultdict(dict)
         self._deepspeed = DeepSpeed()
         self._fsdp1 = Fsdp1(self._originals)
         # In order of precedence; the last owns whatever is left.
-        self._adapters = (DTensors(self._originals), self._fsdp1, self._deepspeed, Plain())
-        self._visitors: dict[type, tuple[Adapter | None, type]] = {}
+        self._adapters: tuple[Adapter, ...] = (DTensors(self._originals), self._fsdp1, self._deepspeed, Plain())
+        self._visitors: dict[type, tuple[list[Adapter], type]] = {}
         self.parameters: dict[str, Site] = {}
         self.buffers: dict[str, Site] = {}
         self.root = self._walk(model, "", "", 0)
 
     def _walk(self, module: nn.Module, name: str, key: str, unit: int) -> Node:
-        adapter, cls = self._visitors.get(type(module)) or self._meet(type(module))
-        if adapter is not None and (inner := adapter.visit(module)) is not None:
-            return self._walk(inner, name, key, id(module) if adapter is self._fsdp1 else unit)
+        visitors, cls = self._visitors.get(type(module)) or self._meet(type(module))
+        for adapter in visitors:  # several, if FSDP2 has sharded a checkpointing wrapper
+            if (inner := adapter.visit(module)) is not None:
+                return self._walk(inner, name, key, id(module) if adapter is self._fsdp1 else unit)
         prefix = name and name + "."
         sites = []
-        for attribute, param in module._parameters.items():
-            if param is not None:
-                tensor = self._originals.get((id(module), attribute), param) if self._originals else param
+        params: Mapping[str, Any] = module._parameters
+        if originals := self._originals.get(id(module)):
+            # FSDP1 may have taken some off the module altogether, and then only it knows their order.
+            params = {**({} if originals.keys() <= params.keys() else originals), **dict(params.items()), **originals}
+        for attribute, tensor in params.items():
+            if tensor is not None:
                 sites.append(site := Site(prefix + attribute, attribute, tensor, module, unit))
                 self.parameters[site.name] = site
         for attribute, buffer in module._buffers.items():
@@ -88,9 +93,9 @@ class LiveModel:
                     children.append(node)
         return Node(name, key, module, cls, unit, sites, children)
 
-    def _meet(self, cls: type) -> tuple[Adapter | None, type]:
-        adapter = next((a for a in self._adapters if issubclass(cls, a.module_types())), None)
-        self._visitors[cls] = adapter, unsharded_class(cls)
+    def _meet(self, cls: type) -> tuple[list[Adapter], type]:
+        visitors = [adapter for adapter in self._adapters if issubclass(cls, adapter.module_types())]
+        self._visitors[cls] = visitors, unsharded_class(cls)
         return self._visitors[cls]
 
     def _adapter(self, tensor: torch.Tensor) -> Adapter:

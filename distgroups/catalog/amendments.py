@@ -39,7 +39,8 @@ def record_declarations(entries: list[Entry], declaring: list[Node]) -> None:
             reached = [at for at, entry in relative.items() if rule.selector(entry)]
             if not reached:
                 raise CatalogError(
-                    f"{rule}, from {node.cls.__name__}.parameter_rules(), matches nothing in {node.name or 'the model'}. "
+                    f"{rule}, from {node.cls.__name__}.parameter_rules(), matches nothing in "
+                    f"{node.name or 'the model'}. "
                     "Its names are relative to that module."
                 )
             for at in reached:
@@ -59,7 +60,7 @@ def _tagged(entry: Entry, tags: Mapping[str, Any]) -> Entry:
 
 def apply_overrides(entries: list[Entry], overrides: Overrides) -> None:
     for glob, given in overrides.items():
-        fields = {"role": given} if isinstance(given, str) else dict(given)
+        fields: dict[str, Any] = {"role": given} if isinstance(given, str) else dict(given)
         _validate(glob, fields)
         pattern, tags = glob_pattern([glob]), fields.pop("tags", {})
         of_use = {field: fields.pop(field) for field in _OF_A_USE if field in fields}

@@ -64,9 +64,9 @@ def classify(
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or (
         place.marker == "input" and "_ConvNd" not in bases and not fans
     ):
-        role = "embedding.position" if words.POSITION.search(key) and not place.marker else "embedding.input"
+        table = "embedding.position" if words.POSITION.search(key) and not place.marker else "embedding.input"
         return facts(
-            role,
+            table,
             f"a lookup table named {key or attribute}",
             (shape[0], shape[1]) if len(shape) == 2 else None,
         )
@@ -77,13 +77,15 @@ def classify(
     if "_ConvNd" in bases:
         return facts("convolution", f"belongs to a {cls.__name__}")
     if place.sublayer == "router":
-        return facts("router", "belongs to a router of experts")
+        experts = getattr(owner, "num_experts", None)
+        counted = (math.prod(shape) // experts, experts) if experts and len(shape) == 2 and experts in shape else None
+        return facts("router", "belongs to a router of experts", fans or counted)
     if fans:
         return facts(*_matrix_role(place, place.keys[::-1][:2], fans))
     if place.sublayer == "feed_forward" and len(shape) >= 2 and words.PROJECTION.search(name):
         fans = None if kind == "bias" else _expert_fans(owner, name, shape)
-        role, reason = _matrix_role(place, (name.removesuffix("_bias"), key), fans)
-        return facts(role, f"fused experts, {reason}", fans, "bias" if kind == "bias" else "weight")
+        side, reason = _matrix_role(place, (name.removesuffix("_bias"), key), fans)
+        return facts(side, f"fused experts, {reason}", fans, "bias" if kind == "bias" else "weight")
     if words.POSITION.search(name) and len(shape) >= 2:
         return facts("embedding.position", f"a table named {attribute}", None, "weight")
     if not place.in_block and len(shape) >= 2 and words.EMBEDDING_NAME.search(key if name == "weight" else name):
@@ -183,9 +185,8 @@ def _matrix_role(place: Place, keys: tuple[str, ...], fans: tuple[int, int] | No
             return role, f"under {keys[1]} {inside}"
     elif not place.in_block and (words.HEAD.search(key) or (place.last and _ends_the_model(place, key))):
         return "head", f"named {key}, outside the blocks" if key else "the last layer"
-    elif role := first_match(words.SELF_EVIDENT, *keys if place.in_block else keys[:1]):
-        if place.in_block or "proj" in key:
-            return role, f"named {'.'.join(keys[::-1])}"
+    elif (place.in_block or "proj" in key) and (role := first_match(words.SELF_EVIDENT, *keys)):
+        return role, f"named {'.'.join(keys[::-1])}"
     return "linear", "a linear layer with no clearer purpose"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import fnmatch
 import functools
 import re
@@ -44,11 +45,11 @@ class Parameter(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
         if id(self) not in memo:
-            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, dict(tags_of(self)))
+            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, copy.deepcopy(_all_tags(self), memo))
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (self.data, self.requires_grad, {**self.tags, **conventions.attribute_tags(self)})
+        return _rebuild, (self.data, self.requires_grad, _all_tags(self))
 
 
 def _rebuild(data: torch.Tensor, requires_grad: bool, tags: dict[str, Any]) -> Parameter:
@@ -59,11 +60,13 @@ torch.serialization.add_safe_globals([_rebuild])
 conventions.allow_fast_optimizers(Parameter)
 
 
-def tags_of(tensor: torch.Tensor, name: str = "a parameter") -> FrozenDict:
-    if not tensor.__dict__:
-        return _NO_TAGS
+def tags_of(tensor: torch.Tensor, name: str) -> FrozenDict:
+    return frozen_tags(_all_tags(tensor), name) if tensor.__dict__ else _NO_TAGS
+
+
+def _all_tags(tensor: torch.Tensor) -> dict[str, Any]:
     own = tensor.__dict__.get("tags")
-    return frozen_tags({**(own if isinstance(own, dict) else {}), **conventions.attribute_tags(tensor)}, name)
+    return {**(own if isinstance(own, dict) else {}), **conventions.attribute_tags(tensor)}
 
 
 def frozen_tags(tags: Any, name: str) -> FrozenDict:

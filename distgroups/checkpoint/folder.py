@@ -94,7 +94,8 @@ def begin(folder: Path, manifest: dict[str, Any], weight_files: int, configs: Ma
     for path in (folder / WEIGHTS, folder / INDEX):
         if os.path.lexists(path) and (writer := _writer_of(path)) not in earlier:
             raise CheckpointError(
-                f"{path} is not part of a distgroups checkpoint, so it will not be replaced. Move it, or save to another folder."
+                f"{path} is not part of a distgroups checkpoint, so it will not be replaced. Move it, or save to "
+                "another folder."
             )
         if path == entry_file(folder):
             read_manifest(folder, writer or "")  # a newer release's save may own files that this one cannot know

@@ -128,7 +128,8 @@ def position(scheduler: Any) -> int:
 def check_schedulers(schedulers: list[Any], positions: list[int]) -> None:
     if schedulers and len(schedulers) != len(positions):
         raise CheckpointError(
-            f"The checkpoint was saved with {len(positions)} schedulers, not {len(schedulers)}. Pass the same to save and load."
+            f"The checkpoint was saved with {len(positions)} schedulers, not {len(schedulers)}. Pass the same "
+            "to save and load."
         )
     for scheduler, target in zip(schedulers, positions, strict=False):
         if position(scheduler) > target:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distgroups._errors import CheckpointError
 from distgroups.backends.plain import WRAPPER_SEGMENTS
-from distgroups.catalog import Catalog
+from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint.sources import Source
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -25,8 +25,8 @@ class Match(NamedTuple):
 
 def match_keys(catalog: Catalog, source: Source, base_prefix: str = "", obsolete: Sequence[str] = ()) -> Match:
     """`base_prefix` may be added or removed. Keys that match an `obsolete` pattern are passed over."""
-    wanted = [*catalog.entries, *(buffer for buffer in catalog.buffers if buffer.persistent)]
-    canonical = {alias: item.name for item in [*catalog.buffers, *wanted] for alias in item.aliases}
+    wanted: list[Entry | Buffer] = [*catalog.entries, *(buffer for buffer in catalog.buffers if buffer.persistent)]
+    canonical = {alias: item.name for items in (catalog.buffers, wanted) for item in items for alias in item.aliases}
     kept = {alias for item in wanted for alias in item.aliases}
     stored_ties = source.aliases()
     keys, unexpected = defaultdict(list), []

@@ -263,7 +263,8 @@ class _Load:
             placement.warn_of_lag()
             if notes:
                 warn(
-                    f"Options differ from those in {self._source.title}:{bullets(notes)}load's options= chooses the winner."
+                    f"Options differ from those in {self._source.title}:{bullets(notes)}load's options= "
+                    "chooses the winner."
                 )
         return LoadResult(
             tuple(self._match.missing),

@@ -75,7 +75,8 @@ def describe_state(slots: Named, ranks: Ranks) -> dict[str, Any]:
     if stuck:
         raise CheckpointError(
             f"This optimizer state is neither one value for each element nor one for the tensor, so it cannot move "
-            f"between layouts:{bullets(by_reason(stuck))}Save without optimizer=, and use the backend's own checkpoint for it."
+            f"between layouts:{bullets(by_reason(stuck))}Save without optimizer=, and use the backend's own "
+            "checkpoint for it."
         )
     return described
 

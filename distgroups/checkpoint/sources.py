@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from distgroups._errors import CheckpointError
 from distgroups._pieces import Shape
 from distgroups._text import listing, name_list
-from distgroups.catalog import Catalog
+from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint import folder as layout
 from distgroups.checkpoint.tensor_files import CODES
 
@@ -49,7 +49,7 @@ class Source:
 
     def aliases(self) -> dict[str, tuple[str, ...]]:
         """All the names of each tensor that was tied when it was saved."""
-        items = [*self.catalog.entries, *self.catalog.buffers] if self.catalog else []
+        items: list[Entry | Buffer] = [*self.catalog.entries, *self.catalog.buffers] if self.catalog else []
         return {item.name: item.aliases for item in items if len(item.aliases) > 1 and item.name in self.tensors}
 
 

@@ -96,7 +96,7 @@ class TensorFile:
                     runs = as_bytes(block.data).cpu().numpy().reshape(-1, block.region.run_length * size)
                     for start, run in zip(block.region.run_starts(), runs, strict=True):
                         file.seek(self._starts[item.key] + start * size)
-                        file.write(run)
+                        file.write(run.data)
                     advance(runs.size)
             file.flush()
             os.fsync(file.fileno())

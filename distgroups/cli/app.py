@@ -29,7 +29,7 @@ Checkpoint = Annotated[Path, typer.Argument(help="A folder, an index or a .safet
 @app.command()
 def rehearse(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help=f"{_MODEL} Default: a small built-in one.")
+        str | None, typer.Argument(metavar="MODEL", help=f"{_MODEL} Default: a small built-in one.")
     ] = None,
     backend: Annotated[
         str, typer.Option(help="Any of ddp, fsdp1, fsdp2, hsdp and zero0 to zero3, with commas.")

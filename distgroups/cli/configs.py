@@ -32,7 +32,8 @@ def write(
 ) -> None:
     if not backend.startswith("zero") and zero != _ZERO_DEFAULTS:
         raise ConfigError(
-            f"Only DeepSpeed reads batch size, accumulation and clipping from a file. For {backend}, set them in the script."
+            f"Only DeepSpeed reads batch size, accumulation and clipping from a file. For {backend}, set "
+            "them in the script."
         )
     plan = plan_for(model, recipe)
     files = render(plan, backend, folder, ranks, nodes, precision, **zero)

@@ -13,7 +13,7 @@ from distgroups._errors import ConfigError
 from distgroups.cli.models import headline
 from distgroups.config.arguments import BACKENDS, one_of, replicas_for_hsdp
 from distgroups.rehearsal.models import EMBEDDED
-from distgroups.rehearsal.run import TOLERANCE, Rehearsal, Row
+from distgroups.rehearsal.run import Rehearsal, Row, share_of_lr
 from distgroups.rehearsal.training import STEPS, Job
 
 
@@ -37,7 +37,8 @@ def rehearse(model: str | None, backend_list: str, ranks: int, recipe: Path | No
     header = ["backend", "engaged", "weights", "optimizer", "difference", "verify", "verdict"]
     print(_text.table(header, map(_cells, rows), width=80))
     print(f"\nweights, optimizer: the share of the elements on each rank ({rehearsal.device.type}).")
-    print(f"difference: from one process after {STEPS} steps; each tensor is allowed {TOLERANCE:.1%} of its lr.")
+    allowed = share_of_lr(rehearsal.plan)
+    print(f"difference: from one process after {STEPS} steps; a tensor may be {allowed:.1%} of its lr off.")
     if unseen := rehearsal.unseen_decay():
         print(f"The decay of {_text.listing(unseen, 2)} is too slight to show there; only verify checks it.")
     for row in rows:

@@ -102,6 +102,7 @@ def _refuse_swap(config: dict[str, Any], optimizer: Any) -> None:
     offloaded = (config["zero_optimization"].get("offload_optimizer") or {}).get("device", "none") != "none"
     if offloaded and config["zero_force_ds_cpu_optimizer"] and "DeepSpeedCPU" not in type(optimizer).__name__:
         raise ConfigError(
-            f"With zero_force_ds_cpu_optimizer, accelerate would replace your {type(optimizer).__name__} and cut off its "
+            f"With zero_force_ds_cpu_optimizer, accelerate would replace your {type(optimizer).__name__} "
+            "and cut off its "
             "scheduler. Set it to false, or pass deepspeed.ops.adam.DeepSpeedCPUAdam yourself."
         )

@@ -26,13 +26,23 @@ def install(trainer: Any, plan: Plan, optimizer: Callable[[Any], Any] | None, ev
     _refuse_conflicts(trainer, plan)
     make = optimizer or _from_arguments(trainer, plan)
     verify(plan, trainer.model, values=False)
-    create_optimizer, prepare = trainer.create_optimizer, trainer.accelerator.prepare
+    create_optimizer, prepare, train = trainer.create_optimizer, trainer.accelerator.prepare, trainer.train
+    needs_template = False
+
+    @functools.wraps(train)
+    def train_or_resume(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        nonlocal needs_template
+        needs_template = bool(resume_from_checkpoint) and not trainer.accelerator.is_fsdp2
+        return train(resume_from_checkpoint, *args, **kwargs)
 
     # Trainer picks the moment that suits the backend, and under FSDP1 passes the wrapped model.
     def create_planned_optimizer(*args: Any, **kwargs: Any) -> Any:
         model = next((given for given in (*args, *kwargs.values()) if given is not None), trainer.model)
-        trainer.optimizer_cls_and_kwargs = (lambda trainers_groups: make(plan.groups(model)), {})
-        return create_optimizer(*args, **kwargs)
+        if trainer.optimizer is None:
+            trainer.optimizer = make(plan.groups(model))
+            if needs_template:
+                _create_state(trainer.optimizer)
+        return create_optimizer(*args, **kwargs)  # keeps an optimizer that exists
 
     def prepare_keeping_ties(*args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(args[0], nn.Module) or args[0] is not trainer.model:
@@ -42,20 +52,33 @@ def install(trainer: Any, plan: Plan, optimizer: Callable[[Any], Any] | None, ev
 
     trainer.create_optimizer = create_planned_optimizer
     if trainer.is_fsdp_enabled:
-        trainer.accelerator.prepare = prepare_keeping_ties
+        trainer.accelerator.prepare, trainer.train = prepare_keeping_ties, train_or_resume
     trainer.add_callback(PlanCallback(trainer, plan, every))
+
+
+def _create_state(optimizer: torch.optim.Optimizer) -> None:
+    """accelerate reads a sharded FSDP1 checkpoint only into state that exists, and silently drops the rest.
+
+    Whatever this step does to the weights and the state, the checkpoint then overwrites.
+    """
+    for param in (param for group in optimizer.param_groups for param in group["params"] if param.numel()):
+        param.grad = torch.zeros_like(param)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def _refuse_conflicts(trainer: Any, plan: Plan) -> None:
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ConfigError(
-            "The Trainer already has an optimizer or a scheduler (optimizers=), which would take the place of the plan's "
+            "The Trainer already has an optimizer or a scheduler (optimizers=), which would take the "
+            "place of the plan's "
             "groups. Remove it, and pass the optimizer's class to prepare_trainer."
         )
     for name, engaged in (("fsdp", trainer.is_fsdp_enabled), ("deepspeed", trainer.is_deepspeed_enabled)):
         if getattr(trainer.args, name) and not engaged:
             raise BackendError(
-                f"The training arguments ask for {name}, but Trainer has set up something else. On CPU, see docs/frameworks.md."
+                f"The training arguments ask for {name}, but Trainer has set up something else. On CPU, see "
+                "docs/frameworks.md."
             )
     if trainer.is_deepspeed_enabled:
         config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
@@ -66,7 +89,8 @@ def _refuse_conflicts(trainer: Any, plan: Plan) -> None:
         given = getattr(trainer.args, argument)
         if given not in (getattr(TrainingArguments, argument), plan.defaults.get(option, given)):
             warn(
-                f"{argument}={given} in the training arguments is not used: the plan's {option}={plan.defaults[option]} is."
+                f"{argument}={given} in the training arguments is not used: the plan's "
+                f"{option}={plan.defaults[option]} is."
             )
 
 
@@ -75,7 +99,8 @@ def _from_arguments(trainer: Any, plan: Plan) -> Callable[[Any], Any]:
     is_factory = isinstance(cls, type) and not issubclass(cls, torch.optim.Optimizer)
     if is_factory or kwargs.keys() & {"params", "model", "optimizer_dict"}:
         raise ConfigError(
-            f"The optimizer that Trainer is set to use ({getattr(cls, '__name__', cls)}) chooses its own groups and would "
+            f"The optimizer that Trainer is set to use ({getattr(cls, '__name__', cls)}) chooses its own "
+            "groups and would "
             "discard the plan's. Pick another optim, or pass an optimizer to prepare_trainer."
         )
     # Schedulers with a min_lr measure it against the optimizer's default lr.

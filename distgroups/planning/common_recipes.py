@@ -99,7 +99,8 @@ def from_groups(
             yield _named(catalog, left).exclude()
         elif left and rest is None:
             warn(
-                f'from_groups: {name_list(left)} are in no group and will train with the defaults. Pass rest="exclude" or rest="defaults".'
+                f"from_groups: {name_list(left)} are in no group and will train with the defaults. Pass "
+                'rest="exclude" or rest="defaults".'
             )
 
     return Recipe("from_groups()", write)

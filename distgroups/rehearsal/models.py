@@ -44,6 +44,8 @@ def load_task(spec: str, full: bool) -> Task:
         return _call(spec, "cpu")
     config = _config(spec)
     settings = shrinking.without_noise(config.to_dict())
+    if config.is_encoder_decoder and settings.get("decoder_start_token_id") is None:
+        settings["decoder_start_token_id"] = 0
     try:
         config = type(config).from_dict(settings if full else shrinking.shrink(settings))
         with torch.device("meta"):
@@ -81,7 +83,8 @@ def _config(spec: str) -> Any:
         return require("transformers").AutoConfig.from_pretrained(spec, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"Cannot read a transformers config from {spec!r}: {str(error).splitlines()[0]}\nMODEL is a model id, a folder "
+            f"Cannot read a transformers config from {spec!r}: {str(error).splitlines()[0]}\nMODEL is a "
+            "model id, a folder "
             "with a config.json, or package.module:function, which is also the way to use a model with its own code."
         ) from error
 

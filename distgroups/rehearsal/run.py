@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -22,11 +23,12 @@ from distgroups.config.files import ACCELERATE, render
 from distgroups.planning import Plan
 from distgroups.rehearsal.launching import launch
 from distgroups.rehearsal.models import load_task
-from distgroups.rehearsal.training import STEPS, Job, make_plan, train_alone
+from distgroups.rehearsal.training import STEPS, Job, make_plan, optimizer_makers, train_alone
 
 # A tensor may end this far from the reference, in units of its lr: 5e-6 at an lr of 1e-3. Over five steps
 # an lr that is 1% off moves weights ten times as far, and a decay of 0.1 on weights of 0.1 does too.
-TOLERANCE = 5e-3
+_TOLERANCE = 5e-3
+_MUON_TOLERANCE = 0.5  # it orthogonalizes in bfloat16, where sharded sums round differently
 _ROUNDING = 2**-22  # of the tensor's largest value: two float32 steps
 
 
@@ -116,11 +118,13 @@ def _peak(tensor: torch.Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
+def share_of_lr(plan: Plan) -> float:
+    return _MUON_TOLERANCE if "muon" in optimizer_makers(plan) else _TOLERANCE
+
+
 def tolerance(plan: Plan, name: str, reference: torch.Tensor) -> float:
     options = plan.options(name)
-    # Muon orthogonalizes in bfloat16, which magnifies any rounding.
-    steps = 10 * TOLERANCE if options.get("optimizer") == "muon" else TOLERANCE
-    return max(steps * options["lr"], _ROUNDING * _peak(reference)) if options else 0.0
+    return max(share_of_lr(plan) * options["lr"], _ROUNDING * _peak(reference)) if options else 0.0
 
 
 def compare(
@@ -136,17 +140,22 @@ def compare(
     allowed = tolerance(plan, worst, reference[worst])
     return (
         largest,
-        f"{len(outside)} tensors differ from one process; {worst} by {differences[worst]:.1e}, where {allowed:.1e} is allowed.",
+        f"{len(outside)} tensors differ from one process; {worst} by {differences[worst]:.1e}, where "
+        f"{allowed:.1e} is allowed.",
     )
 
 
 def _cause(folder: Path, status: int | None, timeout: float) -> str:
+    log = (folder / "log").read_text(errors="replace")
+    codes = [int(code) for code in re.findall(r"exitcode\s*: (-?\d+)", log)]
+    # The launcher ends the survivors with SIGTERM. Any other signal comes first: their errors follow from it.
+    causes = [f"A rank died with signal {-code}." for code in codes if code < 0 and code != -signal.SIGTERM][:1]
     if (folder / "errors.jsonl").exists():
-        return json.loads((folder / "errors.jsonl").read_text().splitlines()[0])
+        causes.append(json.loads((folder / "errors.jsonl").read_text().splitlines()[0]))
+    if causes:
+        return "\n".join(causes)
     if status is None:
         return f"It hung, or needs more than --timeout {timeout:g} seconds."
-    log = (folder / "log").read_text(errors="replace")
-    clues = re.findall(r"exitcode: (-?\d+)", log)[:1]
-    if clues:
-        return f"A rank died with {f'signal {-code}' if (code := int(clues[0])) < 0 else f'exit status {code}'}."
+    if codes:
+        return f"A rank exited with status {max(codes)}."
     return f"The launcher exited with status {status}: {(log.strip().splitlines() or [''])[-1]}"

@@ -56,7 +56,8 @@ CODES = {
     ),
     "memory-shared": _Code(
         "separate parameters cover the same memory",
-        "It would be stepped twice, and wrappers split it silently. Tie the objects (b.weight = a.weight), or clone one.",
+        "It would be stepped twice, and wrappers split it silently. Tie the objects (b.weight = "
+        "a.weight), or clone one.",
     ),
     "shared-values-differ": _Code(
         "copies that are tied across ranks hold different values",

@@ -4,7 +4,7 @@ import transformers
 from torch import nn
 
 import distgroups as dg
-from scripts import survey_roles
+from scripts.benchmarks import roles as survey_roles
 from tests.support import models
 
 DIVERSE = [
@@ -73,7 +73,9 @@ def built(auto, model_type):
             "*stages.1.layers.0.shortcut.convolution.weight": ("convolution", "weight", "backbone", 3, 256, 512),
             "classifier.1.weight": ("head", "weight", "output", None, 2048, 2),
         }),
-        ("ForImageClassification", "convnext", {"*stages.3.layers.2.dwconv.weight": ("convolution", "weight", "backbone", 17, 49, 49)}),
+        ("ForImageClassification", "convnext", {
+            "*stages.3.layers.2.dwconv.weight": ("convolution", "weight", "backbone", 17, 49, 49),
+        }),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )  # fmt: skip

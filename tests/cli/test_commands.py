@@ -69,7 +69,7 @@ def test_a_users_text_is_not_read_as_markup(cli):
         (["rehearse", "--backend", "zero4"], "Did you mean"),
         (["rehearse", "--backend", "hsdp"], "--ranks 4"),
         (["rehearse", "--recipe", "nothing.yaml"], "Cannot read nothing.yaml"),
-        (["rehearse", "--ranks", "1"], "range"),
+        (["rehearse", "--ranks", "1"], "--ranks"),
         (["check", "README.md"], "Cannot read README.md"),
         (["digest", "nothing"], "is missing"),
     ],

@@ -125,13 +125,13 @@ def held_and_estimated(backend, precision):
 
     plan, before = models.plan_of(make()), bytes_held()
     config = backend.startswith("zero") and dg.deepspeed_config(
-        plan, stage=int(backend[-1]), micro_batch_size=1, precision=precision
+        plan, stage=int(backend[-1]), micro_batch_size=1, gradient_accumulation_steps=2, precision=precision
     )
     job = Job(backend, make=make, config=config)
-    for step in range(2):
+    for micro in range(3):  # to the middle of the second step, when state and accumulated gradients both exist
         loss = job.model(input_ids=models.batch(0)[:1], labels=models.batch(0)[:1]).loss
         job.model.backward(loss) if job.is_zero else loss.backward()
-        if step == 0:
+        if micro < 2:
             job.model.step() if job.is_zero else job.optimizer.step()
     return bytes_held() - before, sum(estimate(plan, backend, 4, precision=precision))
 

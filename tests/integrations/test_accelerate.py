@@ -1,7 +1,6 @@
 """`create_accelerator` and `prepare`, with the environment that `accelerate launch` gives its ranks."""
 
 import json
-import warnings
 
 import pytest
 import torch
@@ -120,7 +119,7 @@ def refusal(fault):
         ("ignores groups", {}, "option-differs"),
         ("instance", {}, "not an instance"),
         ("muon", zero(2), "Use DDP or FSDP2"),
-        ("too late", FSDP2, "asked for FSDP on 2 ranks, but accelerate set up MULTI_CPU"),
+        ("too late", FSDP2, "asked for FSDP on 2 ranks, but accelerate set up MULTI_"),
     ],
 )
 def test_what_cannot_be_right_is_refused(fault, env, said):

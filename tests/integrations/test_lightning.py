@@ -35,10 +35,16 @@ def fit(strategy, folder, by_plan=True):
     if strategy == "fsdp2":
         settings["strategy"] = strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     trainer = lightning.Trainer(
-        accelerator="cpu", max_steps=5, logger=CSVLogger(folder, version=0), enable_checkpointing=False, default_root_dir=folder,
-        enable_progress_bar=False, callbacks=[dg.lightning_callback(module.plan, every=2)], **settings,
-    )  # fmt: skip
-    trainer.fit(module, range(5))
+        accelerator="cpu",
+        max_steps=5,
+        logger=CSVLogger(folder, version=0),
+        enable_checkpointing=False,
+        default_root_dir=folder,
+        enable_progress_bar=False,
+        callbacks=[dg.lightning_callback(module.plan, every=2)],
+        **settings,
+    )
+    trainer.fit(module, [0, 1, 2, 3, 4])
     assert isinstance(module.net.embed.weight, jobs.DTensor) == (strategy == "fsdp2")
     return jobs.whole_weights(module.net)
 

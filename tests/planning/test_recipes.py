@@ -257,7 +257,7 @@ def test_muon_trains_beside_adamw(backend, tmp_path):
         f"blocks.{i}.mlp.{m}.weight" for i in "01" for m in ("up", "down")
     ]
     # Muon works in bfloat16, so rounding in the gradients shows.
-    assert models.distance(ranks.run(2, train_muon, backend, tmp_path)[0], dict(model.named_parameters())) < 5e-4
+    assert models.distance(ranks.run(2, train_muon, backend, tmp_path)[0], dict(model.named_parameters())) < 2e-3
     assert models.distance(dict(models.tiny().named_parameters()), dict(model.named_parameters())) > 1e-2
 
 

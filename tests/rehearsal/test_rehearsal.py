@@ -1,16 +1,11 @@
-import os
-import signal
-import time
-
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 import distgroups as dg
 from distgroups._text import template
-from distgroups.rehearsal import embedded, run
+from distgroups.rehearsal import run
 from distgroups.rehearsal.models import EMBEDDED, load_task, meta_model
 from distgroups.rehearsal.training import Job, make_plan, train_alone
 

@@ -177,11 +177,14 @@ def whole_weights(model):
             stack.enter_context(FSDP.summon_full_params(model, writeback=False))
         elif hasattr(next(inner.parameters()), "ds_id"):
             stack.enter_context(deepspeed.zero.GatheredParameters(list(inner.parameters())))
+        params = dict(inner.named_parameters())
+        if isinstance(model, FSDP) and model._handle:  # NO_SHARD takes a frozen root's parameters off their modules
+            params.update(zip(model._flat_param._fqns, model._flat_param._params, strict=True))
         return {
             re.sub(r"^(_orig_mod\.)?module\.|_orig_mod\.|_\w+_wrapped_module\.", "", name): (
                 param.full_tensor() if isinstance(param, DTensor) else param
             )
             .detach()
             .clone()
-            for name, param in inner.named_parameters()
+            for name, param in params.items()
         }

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import distgroups as dg
-from tests.support import jobs, models, ranks
+from tests.support import jobs, models
 from tests.support.backends import WORLDS
 from tests.support.jobs import Job
 from tests.verification.faults import only_finding, raised

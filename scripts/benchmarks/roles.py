@@ -3,7 +3,7 @@
 The checks share no code with the classifier. Ties come from `named_parameters`. Norms are found by
 behaviour: a module without sublayers whose output does not change when its input is scaled.
 
-    python scripts/survey_roles.py [MODEL_TYPE ...]
+    python -m scripts.benchmarks.roles [MODEL_TYPE ...]
 """
 
 import copy

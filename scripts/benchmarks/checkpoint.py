@@ -1,0 +1,96 @@
+"""Saving and loading 1.1 GB of fp32 weights on two ranks, beside each backend's way to one whole checkpoint."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
+from safetensors.torch import load_file
+
+import distgroups as dg
+from scripts.benchmarks.measuring import extra_megabytes, on_ranks, race
+from tests.support import jobs, models
+
+FILE_BYTES = 200_000_000
+
+
+def make():
+    sizes = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 15}
+    return models.llama(**sizes, num_attention_heads=8, tie_word_embeddings=False)
+
+
+def dcp_peers(job, fresh):
+    def save():
+        writer = dcp.HuggingFaceStorageWriter(
+            str(folder := fresh("peer")), save_distributed=True, enable_consolidation=True
+        )
+        dcp.save(job.model.state_dict(), storage_writer=writer)
+        return folder
+
+    saved = save()
+    return save, lambda: dcp.load(job.model.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(saved)))
+
+
+def deepspeed_peers(job, fresh):
+    def save():
+        job.model.save_checkpoint(folder := fresh("peer"))
+        if dist.get_rank() == 0:
+            convert_zero_checkpoint_to_fp32_state_dict(folder, folder / "whole", safe_serialization=True)
+        return folder
+
+    def load():
+        """As transformers loads a whole checkpoint under ZeRO-3: gather a module, fill it on rank 0, scatter."""
+        values = load_file(saved / "whole" / "model.safetensors") if dist.get_rank() == 0 else {}
+        for name, param in job.module.named_parameters():
+            with deepspeed.zero.GatheredParameters([param], modifier_rank=0):
+                if values:
+                    param.data.copy_(values[name])
+
+    saved = save()
+    dist.barrier()
+    return save, load, lambda: job.model.load_checkpoint(saved)
+
+
+def measure(backend, root):
+    config = dg.deepspeed_config(models.plan_of(make()), stage=3, micro_batch_size=1) if backend == "zero3" else None
+    job, counter = jobs.Job(backend, make=make, config=config), itertools.count()
+
+    def fresh(name):
+        return root / f"{name}-{next(counter)}"
+
+    def save(folder=None):
+        dg.save(job.catalog, job.model, folder or fresh("ours"), max_file_bytes=FILE_BYTES)
+
+    memory = [
+        extra_megabytes(lambda: save(root / "kept")),
+        extra_megabytes(lambda: dg.load(job.catalog, job.model, root / "kept")),
+    ]
+    dist.all_reduce(memory := torch.tensor(memory), dist.ReduceOp.MAX)
+    peer_save, *peer_loads = (deepspeed_peers if backend == "zero3" else dcp_peers)(job, fresh)
+    saves = race({"ours": save, "peer": peer_save}, 3)
+    loads = race({"ours": lambda: dg.load(job.catalog, job.model, root / "kept"), **dict(enumerate(peer_loads))}, 3)
+    return sum(4 * entry.numel for entry in job.catalog), memory.tolist(), saves, loads
+
+
+if __name__ == "__main__":
+    peers = {
+        "fsdp2": ("torch.distributed.checkpoint, consolidated", ["its safetensors reader"]),
+        "zero3": (
+            "save_checkpoint and zero_to_fp32",
+            ["GatheredParameters from that file", "load_checkpoint of its shards"],
+        ),
+    }
+    for backend, (saver, loaders) in peers.items():
+        with tempfile.TemporaryDirectory() as folder:
+            size, memory, saves, loads = on_ranks(2, measure, backend, Path(folder))
+        print(f"{backend}, {size / 1e9:.2f} GB in files of {FILE_BYTES / 1e6:.0f} MB")
+        print(f"  extra memory on a rank: {memory[0]:.0f} MB to save, {memory[1]:.0f} MB to load")
+        print(
+            f"  save {saves['ours']:.2f} s; {saver} {saves['peer']:.2f} s: {saves['peer'] / saves['ours']:.2f}x as fast"
+        )
+        for at, loader in enumerate(loaders):
+            print(f"  load {loads['ours']:.2f} s; {loader} {loads[at]:.2f} s: {loads[at] / loads['ours']:.2f}x as fast")

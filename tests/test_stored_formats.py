@@ -1,0 +1,51 @@
+"""Files that a release wrote must open in every later one. Never regenerate the samples: add new ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import distgroups as dg
+
+SAMPLES = Path(__file__).parent / "samples" / "v1"
+
+
+def sample_model():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 5, bias=False))
+    model[2].weight = model[0].weight = dg.Parameter(torch.arange(15.0).view(5, 3), mup_type="weight")
+    return model
+
+
+def test_catalog_version_1():
+    catalog = dg.Catalog.from_json((SAMPLES / "catalog.json").read_text())
+    assert catalog.fingerprint() == "FINGERPRINT"
+    assert catalog["2.weight"].tags == {"mup_type": "weight"}
+    assert len(catalog.bind(sample_model())) == 3
+
+
+def test_recipe_version_1():
+    plan = dg.Plan.from_file(dg.Catalog.of(sample_model()), SAMPLES / "recipe.yaml")
+    assert plan.options("2.weight") == {"lr": 0.05, "weight_decay": 0.25}
+    assert plan.options("1.weight") == {"lr": 0.1, "weight_decay": 0.0}
+    assert plan.options("1.bias") == {}
+
+
+@pytest.mark.parametrize("layout", ["one_file", "indexed"])
+def test_checkpoint_and_digests_version_1(layout):
+    model = sample_model()
+    plan = dg.Plan.from_file(dg.Catalog.of(model), SAMPLES / "recipe.yaml")
+    optimizer = torch.optim.AdamW(plan.groups(model))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    assert dg.load(plan, model, SAMPLES / layout, optimizer, scheduler=scheduler) == dg.LoadResult(extra={"step": 1})
+    assert (
+        dg.digest(plan, model)
+        == dg.digest(plan, SAMPLES / layout)
+        == json.loads((SAMPLES / "digests.json").read_text())
+    )
+    # It was saved after one step with gradients of 1.
+    torch.testing.assert_close(model[0].weight.data, torch.arange(15.0).view(5, 3) * (1 - 0.05 * 0.25) - 0.05)
+    state = optimizer.state[model[0].weight]
+    torch.testing.assert_close(state["exp_avg"], torch.full((5, 3), 0.1))
+    assert (state["step"], scheduler.get_last_lr()) == (1, [0.025, 0.05])
