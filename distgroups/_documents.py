@@ -6,6 +6,7 @@ import json
 import os
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import yaml
@@ -45,15 +46,15 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, lambda loader, node: int(node.value))
 
 
-def read_document(path: str | os.PathLike[str], error: type[DistgroupsError], as_json: bool = False) -> Any:
-    """Parse a file as JSON if it is named so or `as_json`, and otherwise as YAML."""
+def read_document(path: str | os.PathLike[str], error: type[DistgroupsError], dialect: ModuleType | None = None) -> Any:
+    """Parse a file with a `dialect` of JSON if one is given, as JSON if it is named so, and otherwise as YAML."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES // 1024} KiB")
-        if as_json or Path(path).suffix.lower() == ".json":
-            return json.loads(data, object_pairs_hook=_unique)
+        if dialect or Path(path).suffix.lower() == ".json":
+            return (dialect or json).loads(data.decode("utf-8-sig"), object_pairs_hook=_unique)
         loader = _Loader(data)
         node = loader.get_single_node()
         if node is None:

@@ -20,7 +20,7 @@ def sample_model():
 
 def test_catalog_version_1():
     catalog = dg.Catalog.from_json((SAMPLES / "catalog.json").read_text())
-    assert catalog.fingerprint() == "FINGERPRINT"
+    assert catalog.fingerprint() == "504f2c20f9e3ae976a579b30845f462868f7e49df2355f67db539c6d515ece9f"
     assert catalog["2.weight"].tags == {"mup_type": "weight"}
     assert len(catalog.bind(sample_model())) == 3
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, get_args
 
 import pydantic
 
-from distgroups._errors import require
 from distgroups.backends.adapter import reads
 
 Path = tuple[str, ...]
 _MINIMAL = {"train_micro_batch_size_per_gpu": 1}
+_READ_WHEN_DISTRIBUTED = ("sequence_parallel_size", "data_parallel_size")
 # Sections that a pydantic model validates, and the attribute of the parsed config that holds it.
 _MODELS = {
     "zero_optimization": "zero_config",
@@ -34,9 +34,8 @@ class Reading(NamedTuple):
 @reads("deepspeed")
 def read_config(config: Mapping[str, Any]) -> Reading:
     """`config` must have no "auto" values and no batch sizes: DeepSpeed would check those against this process."""
-    require("deepspeed")
     parser = importlib.import_module("deepspeed.runtime.config").DeepSpeedConfig
-    known: dict[Path, set[str]] = defaultdict(set)
+    known: dict[Path, set[str]] = defaultdict(set, {(): set(_READ_WHEN_DISTRIBUTED)})
 
     class Watched(dict[str, Any]):
         path: Path = ()

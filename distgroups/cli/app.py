@@ -39,7 +39,7 @@ def rehearse(
     full: Annotated[bool, typer.Option("--full", help="Do not shrink a transformers model.")] = False,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for each backend.")] = 600,
 ) -> None:
-    """Train a few steps under each backend, and compare with one process."""
+    """Train under each backend, and compare with one process."""
     from distgroups.cli import rehearsing
 
     raise typer.Exit(rehearsing.rehearse(model, backend, ranks, recipe, full, timeout))

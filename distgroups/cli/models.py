@@ -42,9 +42,10 @@ def _roles(catalog: Catalog) -> str:
         alike[_text.template(entry.name), entry.role].append(entry)
     if len(alike) <= _MAX_ROWS:
         rows = [
-            [_text.name_list((e.name for e in some), 1), role, _elements(some)] for (_, role), some in alike.items()
+            [_text.name_list((e.name.removesuffix(".weight") for e in some), 1), role, _elements(some)]
+            for (_, role), some in alike.items()
         ]
-        return _text.table(["name", "role", "elements"], rows, width=80)
+        return _text.table(["name (.weight left out)", "role", "elements"], rows, width=80)
     roles: dict[str, list[Entry]] = defaultdict(list)
     for entry in catalog:
         roles[entry.role].append(entry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import math
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from distgroups._documents import read_document
-from distgroups._errors import ConfigError
+from distgroups._errors import ConfigError, require
 from distgroups._report import Finding, Report, Severity
 from distgroups._text import listing, suggest
 from distgroups.backends import deepspeed_schema
@@ -50,7 +51,9 @@ def check_deepspeed_config(
     `ranks` is the data-parallel size, for the batch sizes. Pass ``trainer=True`` if transformers' Trainer
     will read it, which fills in "auto" values.
     """
-    data: Any = config if isinstance(config, Mapping) else read_document(config, ConfigError, as_json=True)
+    require("deepspeed")
+    dialect = importlib.import_module("hjson")  # what DeepSpeed reads files with: it allows comments
+    data: Any = config if isinstance(config, Mapping) else read_document(config, ConfigError, dialect)
     if not isinstance(data, Mapping):
         raise ConfigError(f"A DeepSpeed config is a JSON object, not a {type(data).__name__}.")
     counts(ranks=1 if ranks is None else ranks)
@@ -100,13 +103,18 @@ def _check_keys(config: Mapping[str, Any]) -> Iterator[Finding]:
         if not path and key in known[_ZERO,]:
             close = f" It belongs inside {_ZERO}."
         refused = path in reading.strict or path == ("scheduler", "params")
+        if path and not close and not refused:  # DeepSpeed hands some sections on whole, to be read later
+            continue
         explained |= refused and key in (reading.rejection or "")
         text = (
             f"is not a key that the installed DeepSpeed {'accepts' if refused else 'reads, so it is ignored'}.{close}"
         )
         yield _found("config-unknown-key", "error" if close or refused else "warning", [".".join((*path, key))], text)
     if reading.rejection and not explained:
-        yield Finding("config-rejected", "error", f"DeepSpeed refuses this config: {reading.rejection}")
+        # A config for GPUs is often checked on a machine without any.
+        local = "accelerator" in reading.rejection
+        text = f"DeepSpeed refuses this config{' on this machine' * local}: {reading.rejection}"
+        yield Finding("config-rejected", "warning" if local else "error", text)
     types = {
         "optimizer": [*deepspeed_schema.optimizer_types(), *(name.lower() for name in dir(torch.optim))],
         "scheduler": [*deepspeed_schema.scheduler_types(), *dir(torch.optim.lr_scheduler)],

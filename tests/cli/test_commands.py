@@ -30,7 +30,7 @@ def small(tmp_path):
 @pytest.mark.parametrize(
     ("args", "said"),
     [
-        (["inspect"], "model.layers.{0..125}.mlp.up_proj.weight"),
+        (["inspect"], "model.layers.{0..125}.mlp.up_proj "),
         (["plan", "--recipe", RECIPE], "lr from: layer_decay(0.9, min_scale=0.05)"),
     ],
 )
@@ -57,7 +57,7 @@ def bracketed():
 
 
 def test_a_users_text_is_not_read_as_markup(cli):
-    assert "[bold]x[/red].weight" in cli("inspect", f"{__name__}:bracketed")[1]
+    assert "[bold]x[/red].bias" in cli("inspect", f"{__name__}:bracketed")[1]
 
 
 @pytest.mark.parametrize(

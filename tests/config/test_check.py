@@ -61,6 +61,7 @@ def test_each_silent_mistake_is_found(change, code, severity, said):
         {"train_batch_size": 32, "gradient_accumulation_steps": 4},
         {"zero_optimization": {"stage": 2, "offload_param": {"device": "none"}, "reduce_bucket_size": 5e8}},
         {"tensorboard": {"enabled": False}, "wall_clock_breakdown": False, "steps_per_print": 10},
+        {"sequence_parallel_size": 2, "data_efficiency": {"data_routing": {"random_ltd": {"model_type": "decoder"}}}},
         scheduler("WarmupCosineLR", total_num_steps=9),
         scheduler("WarmupLR", warmup_max_lr=[1, 2, 2]),
         scheduler("WarmupDecayLR", total_num_steps=9, warmup_max_lr=None),
@@ -76,6 +77,8 @@ def test_under_trainer_auto_is_fine_and_an_optimizer_block_is_not(tmp_path):
         "gradient_clipping": "auto",
         "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
     }
-    (path := tmp_path / "ds.json").write_text(json.dumps(config, indent=2), encoding="utf-8-sig", newline="\r\n")
+    (path := tmp_path / "ds.json").write_text(
+        "// a comment\n" + json.dumps(config, indent=2), encoding="utf-8-sig", newline="\r\n"
+    )
     assert dg.check_deepspeed_config(path, trainer=True).ok
     assert not dg.check_deepspeed_config(path, PLAN, trainer=True).ok
