@@ -39,13 +39,16 @@ def checksums(pieces: Iterable[Piece]) -> list[int]:
     return [int(total) % MODULUS for total in totals]
 
 
+@functools.lru_cache(maxsize=256)
+def holders_key(holders: frozenset[int] | None) -> str:
+    return hashlib.sha256(str(sorted(holders or ())).encode()).hexdigest()[:16]
+
+
 def by_holders(pieces: Mapping[str, Piece]) -> dict[str, dict[str, int]]:
     """Checksums by name, under a short key for the ranks that hold the same pieces and so should agree."""
-    sets = {piece.holders for piece in pieces.values()}
-    keys = {holders: hashlib.sha256(str(sorted(holders or ())).encode()).hexdigest()[:16] for holders in sets}
     found: dict[str, dict[str, int]] = {}
     for (name, piece), checksum in zip(pieces.items(), checksums(pieces.values()), strict=True):
-        found.setdefault(keys[piece.holders], {})[name] = checksum
+        found.setdefault(holders_key(piece.holders), {})[name] = checksum
     return found
 
 

@@ -84,7 +84,14 @@ class Ranks:
                 message = json.dumps([self.rank, None, work()])
         except Exception as error:
             cause, message = error, json.dumps([self.rank, _describe(error), None])
-        outcome = self._meet(message, reduce) if len(self.members) > 1 else json.loads(self._conclude(message, reduce))
+        try:
+            alone = len(self.members) == 1
+            outcome = json.loads(self._conclude(message, reduce)) if alone else self._meet(message, reduce)
+        except dist.DistNetworkError as error:
+            lost = (
+                f"distgroups.{self.operation} has lost the job's store. Rank 0 or its launcher hosts it; see its log."
+            )
+            raise RankError(lost, (0,), absent=True) from error
         if "value" in outcome:
             return outcome["value"]
         if outcome["kind"] == "RankError":
@@ -114,11 +121,15 @@ class Ranks:
     def from_first(self, work: Callable[[], Any], slow: bool = False) -> Any:
         return self.combine(lambda: self.is_first and work(), lambda results: results[self.members[0]], slow)
 
-    def add(self, numbers: Sequence[int]) -> list[int]:
-        """Sum unsigned 64-bit numbers over the ranks, in one all-reduce. Meet first: this has no timeout."""
+    def add(self, numbers: Sequence[int], model_device: torch.device | None = None) -> list[int]:
+        """Sum unsigned 64-bit numbers over the ranks, in one all-reduce. Meet first: this has no timeout.
+
+        NCCL needs this rank's GPU, and a script that never called `set_device` shows it only through its model.
+        """
         if len(self.members) == 1 or not numbers:
             return list(numbers)
-        device = "cpu" if "cpu" in dist.get_backend_config(self.group) else torch.accelerator.current_accelerator()
+        device = self.group.bound_device_id or model_device or torch.accelerator.current_accelerator()
+        device = "cpu" if "cpu" in dist.get_backend_config(self.group) else device
         halves = torch.tensor([divmod(number, 1 << 32) for number in numbers], dtype=torch.int64, device=device)
         dist.all_reduce(halves, group=self.group)
         return [(high << 32) + low for high, low in halves.tolist()]

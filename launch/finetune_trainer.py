@@ -24,6 +24,7 @@ training = TrainingArguments(
     warmup_steps=args.steps // 10,
     lr_scheduler_type="cosine",
     per_device_train_batch_size=args.batch_size,
+    max_grad_norm=0,  # as in the other scripts and the generated configs
     logging_steps=args.every,
     save_steps=args.every,
     save_total_limit=1,

@@ -6,6 +6,7 @@ import torch.distributed as dist
 import distgroups as dg
 from distgroups._exchange import Ranks
 from tests.support import ranks
+from tests.support.commands import free_port
 
 
 def rounds():
@@ -41,3 +42,19 @@ def test_a_late_rank_hears_the_same_verdict_as_the_rest():
 def test_a_timeout_is_a_positive_number(timeout):
     with pytest.raises(dg.ConfigError, match="seconds"):
         Ranks("test", None, timeout)
+
+
+def host_leaves(port):
+    """Meets again over TCP, where rank 0's process is the store."""
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    assert Ranks("test", None, 30).combine(dist.get_rank, len) == 2
+    if rank == 1:
+        with pytest.raises(dg.RankError) as caught:
+            Ranks("test", None, 30).combine(dist.get_rank, len)
+        return caught.value.ranks
+
+
+def test_a_host_of_the_store_that_has_exited_is_named():
+    assert ranks.run(2, host_leaves, free_port(), env={"RANKS_LEAVE_ALONE": "1"})[1] == (0,)

@@ -11,7 +11,7 @@ recipes:
       rate: 0.9
       min_scale: 0.05  # keeps the bottom of a deep model learning
 
-# Rules of your own come after the recipes. To hold the input side still:
+# Rules of your own come after the recipes. To slow the input side further:
 # rules:
 #   - where: {component: input}
-#     exclude: true
+#     scale: {lr: 0.1}

@@ -63,6 +63,12 @@ def _resolve(module: Any, name: str) -> Any:
     return module
 
 
+def with_extra_state(live: LiveModel) -> list[str]:
+    """The modules whose state dict holds more than parameters and buffers."""
+    plain = torch.nn.Module.get_extra_state
+    return [node.name or "the model" for node in live.root.walk() if node.cls.get_extra_state is not plain]
+
+
 def base_prefix(live: LiveModel) -> str:
     """The prefix by which a transformers model with a head differs from the bare model."""
     return getattr(live.root.cls, "base_model_prefix", "")

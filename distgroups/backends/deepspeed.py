@@ -23,6 +23,18 @@ def expert_group(tensor: Any) -> str | None:
     return None if tensor.__dict__.get("allreduce", True) else tensor.group_name
 
 
+@reads("torch")
+def refuse_inner_module(module: nn.Module, params: list[torch.Tensor]) -> None:
+    """Raise if an engine that the caller did not pass keeps master copies of these parameters."""
+    marked = any(not {"_hp_mapping", "_z3_optimizer"}.isdisjoint(param.__dict__) for param in params)
+    # Stage 0 marks no parameter, and keeps copies only of those in half precision. Every engine hooks its module.
+    hooked = any(
+        getattr(hook, "__module__", "") == "deepspeed.runtime.engine" for hook in module._forward_pre_hooks.values()
+    )
+    if marked or (hooked and any(param.requires_grad and param.element_size() == 2 for param in params)):
+        raise BackendError("DeepSpeed keeps master copies of these weights. Pass the engine, not the module inside it.")
+
+
 @reads("deepspeed")
 def run_on_cpu() -> None:
     """Make DeepSpeed use CPU ranks without compiling anything."""
@@ -107,6 +119,11 @@ class DeepSpeed(Adapter):
         if self.engine is None or not self.engine.fp16_enabled():
             return 1.0
         return zero_optimizer.loss_scale(self.optimizer)
+
+    @property
+    @reads("deepspeed")
+    def steps(self) -> int:
+        return 0 if self.engine is None else self.engine.global_steps
 
     @property
     @reads("deepspeed")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distgroups._errors import BackendError, ConfigError
+from distgroups._errors import ConfigError
 from distgroups._pieces import Piece, Shape
 from distgroups.backends import zero_optimizer
 from distgroups.backends.adapter import Adapter, LiveOptimizer, Originals, Slot, loaded
-from distgroups.backends.deepspeed import DeepSpeed, expert_group
+from distgroups.backends.deepspeed import DeepSpeed, expert_group, refuse_inner_module
 from distgroups.backends.dtensor import DTensors, unsharded_class
 from distgroups.backends.fsdp1 import Fsdp1
 from distgroups.backends.plain import Plain
@@ -28,7 +28,7 @@ class Node:
     name: str
     key: str  # the last segment of the name
     module: Any
-    cls: type
+    cls: Any  # as it was before any backend subclassed it
     unit: int  # identifies the FSDP1 wrapper around it
     sites: list[Site]
     children: list[Node]
@@ -141,6 +141,17 @@ class LiveModel:
             adapter.release()
 
     @property
+    def accelerator(self) -> torch.device | None:
+        """The device of the parameters, unless they are all on the CPU or on meta."""
+        devices = (site.tensor.device for site in self.parameters.values())
+        return next((device for device in devices if device.type not in ("cpu", "meta")), None)
+
+    @property
+    def before_first_step(self) -> bool:
+        """Whether DeepSpeed has yet to take a step, or might."""
+        return self._deepspeed.steps == 0
+
+    @property
     def loss_scale(self) -> float:
         return self._deepspeed.loss_scale
 
@@ -179,11 +190,7 @@ class LiveModel:
         if not given and zero_optimizer.kind_of(self._deepspeed.optimizer):
             given = [self._open(self._deepspeed.optimizer)]
         if not given and self._deepspeed.engine is None:
-            marks = {"_hp_mapping", "_z3_optimizer"}
-            if any(not marks.isdisjoint(site.tensor.__dict__) for site in self.parameters.values()):
-                raise BackendError(
-                    "DeepSpeed keeps master copies of these weights. Pass the engine, not the module inside it."
-                )
+            refuse_inner_module(self.root.module, [site.tensor for site in self.parameters.values()])
         return [one for one in given if any(slot.key is not slot.param for slot in one.slots)]
 
     def _open(self, optimizer: Any) -> LiveOptimizer:

@@ -38,8 +38,8 @@ def open_optimizer(optimizer: Any) -> LiveOptimizer:
     elif kind == "stage3" and optimizer.offload_optimizer and optimizer.partial_offload != 1:
         unreachable = "a partial offload (offload_optimizer.ratio) splits the state between two optimizers"
     slots = _stage3_slots(optimizer) if kind == "stage3" else _slots(optimizer, kind)
-    # The fused wrapper steps its master copies once, with zero gradients, to create the state.
-    ahead = kind == "fused" and not optimizer.has_executed_step
+    # Stage 0's wrappers step their master copies once, with zero gradients, to create the state.
+    ahead = kind in ("fused", "unfused")
     return LiveOptimizer(optimizer.optimizer, list(slots), kind != "unfused", unreachable, ahead)
 
 

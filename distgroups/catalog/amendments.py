@@ -10,7 +10,7 @@ from distgroups import _text
 from distgroups._errors import CatalogError
 from distgroups._text import suggest
 from distgroups.backends import Node
-from distgroups.catalog.entry import COMPONENTS, KINDS, Entry
+from distgroups.catalog.entry import COMPONENTS, KINDS, Entry, Use
 from distgroups.catalog.tags import DECLARED_RULES, NO_DECAY, frozen_tags, glob_pattern
 from distgroups.catalog.vocabulary import ROLES
 
@@ -60,7 +60,7 @@ def _tagged(entry: Entry, tags: Mapping[str, Any]) -> Entry:
 
 def apply_overrides(entries: list[Entry], overrides: Overrides) -> None:
     for glob, given in overrides.items():
-        fields: dict[str, Any] = {"role": given} if isinstance(given, str) else dict(given)
+        fields: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"role": given}
         _validate(glob, fields)
         pattern, tags = glob_pattern([glob]), fields.pop("tags", {})
         of_use = {field: fields.pop(field) for field in _OF_A_USE if field in fields}
@@ -70,9 +70,25 @@ def apply_overrides(entries: list[Entry], overrides: Overrides) -> None:
             raise CatalogError(f"The override {glob!r} matches no parameter.{near_names(glob, names)}")
         for at in reached:
             entry = entries[at]
-            uses = tuple(use._replace(**of_use) if pattern.match(use.name) else use for use in entry.uses)
+            uses = tuple(_amended(use, of_use) if pattern.match(use.name) else use for use in entry.uses)
             reason = f"override {glob!r}" if "role" in of_use and pattern.match(entry.name) else entry.reason
             entries[at] = _tagged(replace(entry, uses=uses, reason=reason, **fields), tags)
+
+
+def _amended(use: Use, fields: dict[str, Any]) -> Use:
+    """A corrected role brings its component with it, unless that is given too."""
+    amended, role = use._replace(**fields), fields.get("role", "")
+    implied = (
+        "output" if role == "head" else "input" if role.startswith("embedding") and amended.layer is None else None
+    )
+    return amended._replace(component=implied) if implied and "component" not in fields else amended
+
+
+def misspelled_role(role: str) -> str:
+    """Roles of one's own are allowed, but not ones that are nearly ours. Returns the complaint, or nothing."""
+    known = {*ROLES, *(role.partition(".")[0] for role in ROLES)}
+    close = "" if role in known else suggest(role, sorted(known), cutoff=0.88)
+    return close and f"{role!r} looks like a misspelled role.{close}"
 
 
 def near_names(glob: str, names: Any) -> str:
@@ -94,8 +110,8 @@ def _validate(glob: str, fields: dict[str, Any]) -> None:
             problem = f"there is no field {field!r}.{suggest(field, _FIELDS)}"
         elif field == "role" and (not isinstance(value, str) or not value):
             problem = "role is text."
-        elif field == "role" and value not in ROLES and (close := suggest(value, ROLES, cutoff=0.88)):
-            problem = f"{value!r} looks like a misspelled role.{close}"
+        elif field == "role":
+            problem = misspelled_role(value)
         elif field == "kind" and value not in KINDS:
             problem = f"kind is one of {', '.join(KINDS)}, not {value!r}."
         elif field == "component" and value not in (*COMPONENTS, None):

@@ -156,6 +156,16 @@ def bind(catalog: Catalog, live: LiveModel) -> dict[str, Any]:
     return {entry.name: live.parameters[entry.name].tensor for entry in catalog.entries}
 
 
+def split_buffers(catalog: Catalog, live: LiveModel) -> dict[str, list[torch.Tensor]]:
+    """The further copies of each shared buffer. `Module.to` keeps a parameter shared, but not a buffer."""
+    copies = {}
+    for buffer in catalog.buffers:
+        if buffer.persistent:
+            _, *others = dict.fromkeys(live.buffers[alias].tensor for alias in buffer.aliases)
+            copies.update({buffer.name: others} if others else {})
+    return copies
+
+
 def bind_all(catalog: Catalog, live: LiveModel) -> dict[str, torch.Tensor]:
     """The parameters and then the persistent buffers: all that is digested and saved."""
     tensors = bind(catalog, live)

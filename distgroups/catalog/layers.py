@@ -12,6 +12,10 @@ from distgroups.catalog import vocabulary
 
 def number_blocks(root: Node) -> dict[Node, int]:
     """Count through stages, and through encoder then decoder. Lists inside a block (experts) are not counted."""
+    return _number(root, around=False) or _number(root, around=True)
+
+
+def _number(root: Node, around: bool) -> dict[Node, int]:
     numbers: dict[Node, int] = {}
     following = 0
 
@@ -19,8 +23,9 @@ def number_blocks(root: Node) -> dict[Node, int]:
         nonlocal following
         items = set(_items(node))
         first = following
-        parallel = _parallel_lists(node)
-        for child in node.children:
+        children = [child for child in node.children if around or not vocabulary.AROUND_BLOCKS.search(child.key)]
+        parallel = _parallel_lists(children)
+        for child in sorted(children, key=lambda child: child.key == "decoder"):
             if child in parallel:
                 start = numbers.get(parallel[0].children[0], following)
                 numbers.update({item: start + at for at, item in enumerate(child.children)})
@@ -42,9 +47,9 @@ def _items(node: Node) -> list[Node]:
     if not node.children or vocabulary.NOT_A_STACK.search(node.key.lower()):
         return []
     numbered = [child for child in node.children if child.key[-1].isdigit() and not _is_lookup(child)]
-    if isinstance(node.module, nn.ModuleList | nn.ModuleDict):
+    if isinstance(node.module, nn.ModuleList | nn.ModuleDict) and all(child.key.isdecimal() for child in numbered):
         return numbered
-    if not isinstance(node.module, nn.Sequential):
+    if not isinstance(node.module, nn.Sequential | nn.ModuleDict):
         numbered = [child for child in numbered if child.key.isdecimal()]
     # A Sequential is also how one writes a single MLP, so only composite modules count as blocks there.
     counts = Counter(child.cls for child in numbered)
@@ -52,9 +57,9 @@ def _items(node: Node) -> list[Node]:
     return [child for child in numbered if child.children and (alone or counts[child.cls] > 1)]
 
 
-def _parallel_lists(node: Node) -> list[Node]:
+def _parallel_lists(children: list[Node]) -> list[Node]:
     """Some models keep a list of attentions beside a list of norms; item k of each is block k."""
-    lists = [child for child in node.children if isinstance(child.module, nn.ModuleList) and _items(child)]
+    lists = [child for child in children if isinstance(child.module, nn.ModuleList) and _items(child)]
     alike = len(lists) > 1 and len({len(some.children) for some in lists}) == 1
     return lists if alike and any(not some.children[0].children for some in lists) else []
 
@@ -68,5 +73,11 @@ def _is_stage(item: Node) -> bool:
     for node in lists:
         blocks = _items(node) if node.children and node.children[-1].key[-1].isdigit() else []
         if blocks and all(block.children for block in blocks) and len({block.cls for block in blocks}) == 1:
-            return True
+            # One class can also wrap an attention and then an MLP. Real repeats differ at most by an extra part.
+            first, last = (_inner_names(block) for block in (blocks[0], blocks[-1]))
+            return first <= last or last <= first
     return False
+
+
+def _inner_names(block: Node) -> set[str]:
+    return {site.name.removeprefix(block.name) for node in block.walk() for site in node.sites}

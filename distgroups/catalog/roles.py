@@ -23,9 +23,9 @@ class Place(NamedTuple):
     adapter: str | None = None
     in_block: bool = False
     beside_experts: bool = False
-    after_blocks: bool = False
+    position: str = "before"  # or "between" or "after" the blocks, by registration; "first" is the model's first layer
     marker: str | None = None  # "input" or "output", where the model itself points at the module
-    last: bool = False  # the last module of the model that holds a parameter
+    last: bool = False  # the model's last layer, or one as wide as its vocabulary
 
 
 class Facts(NamedTuple):
@@ -105,11 +105,17 @@ def component(place: Place, attribute: str, role: str, has_blocks: bool) -> str 
         return "backbone"
     if role == "head" or place.marker == "output" or any(map(words.OUTPUT_SIDE.search, place.keys)):
         return "output"
-    if role.startswith("embedding") or any(map(words.INPUT_SIDE.search, keys)):
+    # Late in a model, a linear layer called class_embed is no input.
+    named = any(map(words.INPUT_SIDE.search, keys)) and not (
+        place.position == "after" and keys[-2:-1] and keys[-2].endswith("_embed")
+    )
+    if role.startswith("embedding") or named:
         return "input"
-    if has_blocks and not place.after_blocks and not place.sublayer and not any(map(words.FINAL.search, keys)):
-        return "input"
-    return "backbone"
+    if place.sublayer or place.position == "between" or any(map(words.FINAL.search, keys)):
+        return "backbone"
+    if role == "other" or (place.position == "after" and role != "normalization"):
+        return None
+    return "input" if place.position == "first" or (has_blocks and place.position == "before") else "backbone"
 
 
 def _norm_evidence(owner: Any, cls: type, bases: set[str], key: str, name: str, shape: tuple[int, ...]) -> str | None:
@@ -168,6 +174,11 @@ def _matrix_role(place: Place, keys: tuple[str, ...], fans: tuple[int, int] | No
     key = keys[0] if keys else ""
     if place.beside_experts and words.ROUTER.search(key):
         return "router", f"named {key}, beside the experts"
+    if not place.in_block and (words.HEAD.search(key) or (place.last and _may_be_a_head(place))):
+        return (
+            "head",
+            f"named {key}, outside the blocks" if not place.last else "the last layer, or as wide as the vocabulary",
+        )
     if place.sublayer in words.SIDES:
         inside = f"inside {place.sublayer}"
         if role := first_match(words.SIDES[place.sublayer], key):
@@ -183,14 +194,12 @@ def _matrix_role(place: Place, keys: tuple[str, ...], fans: tuple[int, int] | No
                 )
         if role := first_match(words.SIDES[place.sublayer], *keys[1:]):
             return role, f"under {keys[1]} {inside}"
-    elif not place.in_block and (words.HEAD.search(key) or (place.last and _ends_the_model(place, key))):
-        return "head", f"named {key}, outside the blocks" if key else "the last layer"
     elif (place.in_block or "proj" in key) and (role := first_match(words.SELF_EVIDENT, *keys)):
         return role, f"named {'.'.join(keys[::-1])}"
     return "linear", "a linear layer with no clearer purpose"
 
 
-def _ends_the_model(place: Place, key: str) -> bool:
+def _may_be_a_head(place: Place) -> bool:
     if any(map(words.OUTPUT_SIDE.search, place.keys)):
         return "pooler" not in place.keys
-    return bool(words.LAST_LINEAR.search(key)) or (place.after_blocks and not key)
+    return place.position != "first" and not place.sublayer and not any(map(words.INPUT_SIDE.search, place.keys))

@@ -16,6 +16,8 @@ from distgroups.catalog.layers import number_blocks
 from distgroups.catalog.roles import Facts, Place
 from distgroups.catalog.tags import tags_of
 
+_INSIDE_A_BLOCK = (False, "between", None, False)
+
 
 def survey_buffers(live: LiveModel) -> tuple[Buffer, ...]:
     same: dict[tuple[int, bool], list[Site]] = defaultdict(list)
@@ -40,8 +42,20 @@ class Survey:
         self.blocks = number_blocks(live.root)
         self.declaring: list[Node] = []
         self._markers: dict[int, str] = {}
-        self._last = next(reversed(live.parameters.values())).module if live.parameters else None
-        self._after_blocks = False
+        owners = [site.module for site in live.parameters.values()]
+        self._first, self._last = owners[:1], owners[-1:]
+        table = next((owner for owner in owners if isinstance(owner, nn.Embedding)), None)
+        self._vocabulary = table.num_embeddings if table and table.num_embeddings != table.embedding_dim else -1
+        self._blocks_passed = 0
+        # A module with blocks in it is no sublayer, even if it is called LlamaMoE.
+        self._trunk = {
+            "",
+            *(
+                block.name.rsplit(".", depth)[0]
+                for block in self.blocks
+                for depth in range(1, block.name.count(".") + 1)
+            ),
+        }
         self._places: dict[tuple[Any, ...], Place] = {}
         self._facts: dict[tuple[Any, ...], tuple[Facts, str | None]] = {}
         self._found: dict[int, tuple[list[Use], Site, tuple[int, ...], Facts]] = {}
@@ -64,10 +78,10 @@ class Survey:
             self.declaring.append(node)
         starts_block = node in self.blocks
         if starts_block:
-            layer, self._after_blocks = self.blocks[node], True
-        marker = self._markers.get(id(node.module)) if layer is None else None
+            layer = self.blocks[node]
+            self._blocks_passed += 1
         key = "" if node.key.isdecimal() else node.key
-        flags = (starts_block, beside_experts, self._after_blocks, marker, node.module is self._last)
+        flags = (starts_block, beside_experts, *(_INSIDE_A_BLOCK if layer is not None else self._standing(node)))
         # Blocks repeat, so nearly every place has been worked out before.
         known = (id(above), key, node.cls, flags)
         place = self._places.get(known) or self._places.setdefault(known, _enter(above, key, node.cls, *flags))
@@ -83,6 +97,14 @@ class Survey:
                     self._record(node, sites, place, layer, computed.key)
             else:
                 self._visit(child, place, layer, experts)
+
+    def _standing(self, node: Node) -> tuple[bool, str, str | None, bool]:
+        """Of a module outside the blocks: whether it holds them, where it stands, its marker, and if it is last."""
+        position = "after" if self._blocks_passed == len(self.blocks) else "between"
+        if not self._blocks_passed:
+            position = "first" if node.module in self._first else "before"
+        last = node.module in self._last or getattr(node.module, "out_features", None) == self._vocabulary
+        return node.name in self._trunk, position, self._markers.get(id(node.module)), last
 
     def _record(self, node: Node, sites: list[Site], place: Place, layer: int | None, computed: str = "") -> None:
         try:
@@ -126,7 +148,7 @@ def _interfaces(cls: type) -> tuple[bool, bool]:
 
 
 def _enter(
-    above: Place, key: str, cls: type, starts_block: bool, beside_experts: bool, after_blocks: bool,
+    above: Place, key: str, cls: type, starts_block: bool, beside_experts: bool, trunk: bool, position: str,
     marker: str | None, last: bool,
 ) -> Place:  # fmt: skip
     classes = [base.__name__ for base in cls.__mro__ if issubclass(base, nn.Module) and base is not nn.Module]
@@ -134,18 +156,23 @@ def _enter(
     key = key.lower()
     if starts_block:
         sublayer = roles.first_match([(name, pattern) for name, pattern, _ in vocabulary.SUBLAYERS], cls.__name__)
-        return Place((), modules, sublayer if sublayer != "attention" else None, above.adapter, True, False, True)
+        return Place((), modules, sublayer if sublayer != "attention" else None, above.adapter, True, False, position)
     if key in vocabulary.TRANSPARENT or (above.keys and vocabulary.TRANSPARENT.get(above.keys[-1])):
         kept = tuple(k for k in above.keys if k not in vocabulary.TRANSPARENT)
         keys = (*kept, key) if vocabulary.TRANSPARENT.get(key) else kept
         return above._replace(keys=keys, modules=modules, last=last)
     sublayer = above.sublayer
     # A matrix called c_attn or attn_out is part of a sublayer, not one itself.
-    if not issubclass(cls, nn.Linear | nn.Embedding) and cls.__name__ != "Conv1D" and sublayer != "router":
+    if (
+        not trunk
+        and not issubclass(cls, nn.Linear | nn.Embedding)
+        and cls.__name__ != "Conv1D"
+        and sublayer != "router"
+    ):
         by_class = (name for name, pattern, _ in vocabulary.SUBLAYERS if pattern.search(cls.__name__))
         by_key = (name for name, _, pattern in vocabulary.SUBLAYERS if pattern.search(key))
         routes = beside_experts and vocabulary.ROUTER.search(key)
         sublayer = "router" if routes else next(by_class, None) or next(by_key, sublayer)
     adapter = above.adapter or roles.first_match(vocabulary.ADAPTERS, key)
     keys = (*above.keys, key) if key else above.keys
-    return Place(keys, modules, sublayer, adapter, above.in_block, beside_experts, after_blocks, marker, last)
+    return Place(keys, modules, sublayer, adapter, above.in_block, beside_experts, position, marker, last)

@@ -64,17 +64,29 @@ def _winner(live: LiveModel, sites: list[Site], keep: set[str]) -> Site:
 def materialize(model: M, device: torch.device | str | int, *, recurse: bool = True) -> M:
     """Give memory to the tensors on the meta device, like `to_empty`, but keep ties, tags and identity.
 
-    Floating-point tensors are filled with NaN, so that one that is never initialized or loaded shows in
-    the first loss. Tensors that are already real stay as they are. It works on a model that FSDP2 has
-    sharded, and with ``recurse=False`` inside FSDP1's `param_init_fn`.
+    Floats are filled with NaN and signed integers with their minimum, so that a tensor that is never
+    initialized or loaded shows at once. Tensors that are already real stay as they are. It works on a
+    model that FSDP2 has sharded, and with ``recurse=False`` inside FSDP1's `param_init_fn`.
     """
     for tensor in [*model.parameters(recurse), *model.buffers(recurse)]:
         if not tensor.is_meta:
             continue
         real = torch.empty_like(tensor.detach(), device=device)
-        real.fill_(torch.nan if real.is_floating_point() else 0)
+        real.fill_(_filler(real.dtype))
         if isinstance(tensor, nn.Parameter):
             real = (Parameter if isinstance(tensor, Parameter) else nn.Parameter)(real, tensor.requires_grad)
         real.__dict__.update(tensor.__dict__)
         torch.utils.swap_tensors(tensor, real)
     return model
+
+
+def _filler(dtype: torch.dtype) -> float:
+    return (
+        torch.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).min if dtype.is_signed else 0
+    )
+
+
+def is_unset(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is as `materialize` left it. Booleans and unsigned integers have no value to spare."""
+    filler = _filler(tensor.dtype)
+    return bool(filler and tensor.numel() and (tensor == filler if isinstance(filler, int) else tensor.isnan()).all())

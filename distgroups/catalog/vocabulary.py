@@ -84,16 +84,19 @@ EPSILON_ATTRIBUTES = ("eps", "epsilon", "variance_epsilon", "norm_eps")
 
 POSITION = re.compile(r"(^|_)(pos|positions?|positional|wpe|relative|rel)(_|$)")
 EMBEDDING_NAME = re.compile(r"emb(ed|edding|eddings|edder)?(_|$)|_tokens?$|^w[tp]e$")
-INPUT_SIDE = re.compile(r"embed|(^|_)(emb|stem|patch|project_in|feature_extractor|feature_projection)(_|$)")
+INPUT_SIDE = re.compile(
+    r"embed|(^|_)(emb|stem|patch|input|in_proj|project_in|feature_extractor|feature_projection)(_|$)"
+)
 OUTPUT_SIDE = re.compile(
     r"(^|_)(heads?|classifier|cls|pooler|predictions?|score|logits|readout|unembed|qa_outputs)$|^vocab_"
 )
 HEAD = re.compile(r"(^|_)(heads?|classifier|score|logits|readout|unembed|qa_outputs|embed_out|proj_out)$")
-LAST_LINEAR = re.compile(r"^(fc|out|output|out_proj|decoder|linear)$")
 FINAL = re.compile(r"final|(^|_)(f|out|post)(_|$)|^(layer_?)?norm$")
 
 # A list of blocks that sits directly in another list's item makes that item a stage, not a block.
 STAGE_LIST = re.compile(r"(^|_)(blocks|layers)$")
+# Lists under these are part of a stem or a head, unless the model has no other blocks.
+AROUND_BLOCKS = _word("feature_extractor", "stem", "classifier", "heads?")
 NOT_A_STACK = re.compile(r"expert|embed|head|adapter|lora|sampl|^modules_to_save$|^parametrizations$")
 
 ADAPTERS = (

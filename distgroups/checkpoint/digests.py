@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,11 @@ from torch import nn
 from distgroups._checksum import checksums, finish
 from distgroups._errors import CheckpointError
 from distgroups._exchange import TIMEOUT, Ranks
-from distgroups._pieces import Piece, dtype_name
+from distgroups._pieces import Piece, as_bytes, dtype_name
 from distgroups._text import name_list
 from distgroups.backends import LiveModel
 from distgroups.catalog import Catalog
-from distgroups.catalog.catalog import bind_all
+from distgroups.catalog.catalog import bind_all, split_buffers
 from distgroups.checkpoint.keys import match_keys
 from distgroups.checkpoint.sources import Paths, Source, open_checkpoint
 from distgroups.checkpoint.tensor_files import Item
@@ -47,7 +47,7 @@ def digest(
         return {name: found[keys[0]] for name, keys in match.keys.items()}
     ranks, model = Ranks("digest", group, timeout), model_or_checkpoint_path
     items = ranks.together(lambda: live_items(catalog, LiveModel(model), ranks), same=describe)
-    return digests_of(items, ranks)
+    return digests_of(items, ranks, LiveModel(model).accelerator)
 
 
 def stored_digests(source: Source, keys: Iterable[str]) -> dict[str, str]:
@@ -69,8 +69,12 @@ def real_tensors(catalog: Catalog, live: LiveModel) -> dict[str, torch.Tensor]:
 
 def live_items(catalog: Catalog, live: LiveModel, ranks: Ranks) -> list[Item]:
     """Where ranks hold a tensor in common, the lowest speaks for it: so for BatchNorm's statistics."""
-    items = []
+    items, copies = [], split_buffers(catalog, live)
     for name, tensor in real_tensors(catalog, live).items():
+        if not all(torch.equal(as_bytes(tensor), as_bytes(copy).to(tensor.device)) for copy in copies.get(name, ())):
+            raise CheckpointError(
+                f"The buffer {name} was shared when it was cataloged, and its copies now differ. Take a new catalog."
+            )
         piece = live.piece(tensor)
         items.append(Item(name, live.shape(tensor), piece.data.dtype, piece if ranks.leads(piece.holders) else None))
     return items
@@ -80,14 +84,20 @@ def describe(items: Sequence[Item]) -> list[object]:
     return [(item.key, item.shape, dtype_name(item.dtype)) for item in items]
 
 
-def digests_of(items: Sequence[Item], ranks: Ranks) -> dict[str, str]:
+def digests_of(items: Sequence[Item], ranks: Ranks, device: torch.device | None) -> dict[str, str]:
     def measure() -> list[int]:
         sums = iter(checksums(item.piece for item in items if item.piece is not None))
         return [n for item in items for n in ((0, 0) if item.piece is None else (next(sums), item.piece.region.numel))]
 
-    totals = ranks.add(ranks.together(measure, slow=True))
+    totals = ranks.add(ranks.together(measure, slow=True), device)
     require_coverage([item.key for item, n in zip(items, totals[1::2], strict=True) if n != math.prod(item.shape)])
     return {item.key: finish(n, dtype_name(item.dtype), item.shape) for item, n in zip(items, totals[::2], strict=True)}
+
+
+def all_agree(told: Mapping[int, Mapping[str, str]]) -> bool:
+    """Whether the ranks that gave a hash under the same key gave the same one."""
+    pairs = {pair for hashes in told.values() for pair in hashes.items()}
+    return len(pairs) == len(dict(pairs))
 
 
 def require_coverage(uncovered: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from distgroups._errors import CheckpointError, warn
+from distgroups._text import name_ranks
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
@@ -99,6 +100,11 @@ def begin(folder: Path, manifest: dict[str, Any], weight_files: int, configs: Ma
             )
         if path == entry_file(folder):
             read_manifest(folder, writer or "")  # a newer release's save may own files that this one cannot know
+    for old in earlier.values():
+        if old.get("subgroup") and manifest["subgroup"] and set(old["subgroup"]).isdisjoint(manifest["subgroup"]):
+            raise CheckpointError(
+                f"{name_ranks(old['subgroup'])} saved to {folder}. Give each pipeline stage its own folder."
+            )
     ours = {}
     for name, text in configs.items():
         known = [_sha(text.encode()), *(old.get("configs", {}).get(name) for old in earlier.values())]
@@ -146,12 +152,17 @@ def sweep(folder: Path) -> None:
     current = entry and _writer_of(entry)
     if entry and not current:
         return
-    for save_id, manifest in _saves(folder):
+    saves = dict(_saves(folder))
+    claimed = saves.get(current or "", {}).get("configs", {})
+    for save_id, manifest in saves.items():
         if save_id == current or manifest.get("version", FORMAT_VERSION) != FORMAT_VERSION:
             continue
         own, outside = own_folder(folder, save_id), [*manifest.get("files", ()), INDEX]
         doomed = [folder / name for name in outside if _writer_of(folder / name) == save_id]
         doomed += [staged(folder, save_id, name) for name in [*outside, *manifest.get("configs", ())]]
+        for name, sha in manifest.get("configs", {}).items():
+            if name not in claimed and (folder / name).is_file() and _sha((folder / name).read_bytes()) == sha:
+                doomed.append(folder / name)
         doomed += [own / name for name in manifest.get("optimizer_files", ())]
         with contextlib.suppress(OSError):  # the folder stays if someone has put a file into it
             for path in [*doomed, own / MANIFEST]:

@@ -41,7 +41,6 @@ def decide(
     saved_as: Mapping[str, str],
     plan: Plan | None,
     winner: Winner,
-    replayed: bool,
 ) -> list[Decision]:
     """By default the checkpoint's current values are restored, but for those that the plan has since changed."""
     saved = {name: group["options"] for group in freeze(manifest["optimizer"]["groups"]) for name in group["names"]}
@@ -70,18 +69,18 @@ def decide(
                 changed |= {key for key in {*was, *now} if was.get(key) != now.get(key)}
             if "initial_lr" in olds[0] and olds[0]["initial_lr"] != live.get("initial_lr", live["lr"]):
                 changed.add("lr")
-        restore, notes = _sort_out(live, olds, changed, replayed and winner != "checkpoint")
+        restore, notes = _sort_out(live, olds, changed)
         title = live.get("group_id", f"group {slot.group}")
         decisions.append(Decision(optimizer.groups[slot.group], restore, [f"{title}: {note}" for note in notes]))
     return decisions
 
 
 def _sort_out(
-    live: Mapping[str, Any], olds: list[Mapping[str, Any]], changed: set[str], replayed: bool
+    live: Mapping[str, Any], olds: list[Mapping[str, Any]], changed: set[str]
 ) -> tuple[dict[str, Any], list[str]]:
     restore, notes = {}, []
     scheduled = "initial_lr" in olds[0]
-    kept = changed | set(_WITH_LR) if replayed or not changed.isdisjoint(_WITH_LR) else changed
+    kept = changed | set(_WITH_LR) if not changed.isdisjoint(_WITH_LR) else changed
     for key in olds[0]:
         if key in _NOT_CARRIED or (key not in live and key not in (*_WITH_LR, "step")):
             continue

@@ -12,15 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distgroups._checksum import checksums, finish
+from distgroups._checksum import checksums, finish, holders_key
 from distgroups._errors import CheckpointError, ConfigError, warn
-from distgroups._exchange import TIMEOUT, Ranks
+from distgroups._exchange import TIMEOUT, Ranks, short_hash
 from distgroups._pieces import Piece, dtype_name
 from distgroups._text import bullets, by_reason, name_list, suggest
 from distgroups.backends import LiveModel, conventions
 from distgroups.catalog import Catalog
+from distgroups.catalog.catalog import split_buffers
 from distgroups.checkpoint import group_options, optimizer_state
-from distgroups.checkpoint.digests import real_tensors, require_coverage
+from distgroups.checkpoint.digests import all_agree, real_tensors, require_coverage, stored_digests
 from distgroups.checkpoint.keys import match_keys
 from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.sources import Files, Given, Paths, Source, open_checkpoint
@@ -103,7 +104,12 @@ def update(
 
 def _run(prepare: Callable[[], _Load], ranks: Ranks) -> LoadResult:
     job = ranks.together(prepare, same=_Load.agreement, slow=True)
-    job.judge(ranks.add(ranks.together(job.measure, slow=True)))
+    if not ranks.combine(job.measure, all_agree, slow=True):
+        raise CheckpointError(
+            f"Ranks read different values from {job.source.title}. If each node has its own copy, one is damaged; "
+            "update() needs the same tensors on every rank. Nothing was loaded."
+        )
+    job.judge()
     ranks.together(job.apply, slow=True)
     return job.report()
 
@@ -114,6 +120,7 @@ class _Load:
         self._live, self._ranks = LiveModel(model), ranks
         self._tensors = real_tensors(self._catalog, self._live)
         self.pieces = {name: self._live.piece(tensor) for name, tensor in self._tensors.items()}
+        self._buffer_copies = split_buffers(self._catalog, self._live)
         opened = self._live.optimizers(optimizer)
         self._slots = optimizer_state.named_slots(self._tensors, opened)
         masters = optimizer_state.named_slots(self._tensors, self._live.masters(opened))
@@ -126,7 +133,7 @@ class _Load:
         self._schedulers: list[Any] = []
 
     def add_weights(self, source: Source, strict: bool) -> None:
-        self._source, live = source, self._live
+        self.source, live = source, self._live
         self._match = match = match_keys(
             self._catalog, source, conventions.base_prefix(live), conventions.obsolete_keys(live)
         )
@@ -150,10 +157,11 @@ class _Load:
 
     def _targets(self, name: str) -> list[Piece]:
         """Master copies take their values from the checkpoint too, not from the model's rounded ones."""
-        return [self.pieces[name], *([self._masters[name]] if name in self._masters else [])]
+        masters = [self._masters[name]] if name in self._masters else []
+        return [self.pieces[name], *masters, *map(Piece.whole, self._buffer_copies.get(name, ()))]
 
     def _misfit(self, name: str, key: str) -> str | None:
-        (shape, dtype), tensor = self._source.tensors[key], self._tensors[name]
+        (shape, dtype), tensor = self.source.tensors[key], self._tensors[name]
         if shape != (wanted := self._live.shape(tensor)):
             if shape == (0,):
                 return "an empty ZeRO-3 placeholder, saved without gathering; save again with distgroups.save"
@@ -173,9 +181,7 @@ class _Load:
         self._state, manifest = source.optimizer_state(), source.manifest or {}
         saved_as = {name: keys[0] for name, keys in self._match.keys.items()}
         self._placement = placement = optimizer_state.Placement(manifest["optimizer"], self._slots, saved_as)
-        self._decisions = group_options.decide(
-            manifest, self._slots, saved_as, self._plan, winner, bool(self._schedulers)
-        )
+        self._decisions = group_options.decide(manifest, self._slots, saved_as, self._plan, winner)
         for name, _, slot in self._slots:
             own = slot.locate(slot.key)
             for _, key, whole in placement.tensors(name):
@@ -194,32 +200,44 @@ class _Load:
         stored = [
             (key, source.tensors[key].shape, dtype_name(source.tensors[key].dtype)) for source, key in self._checks
         ]
-        return stored, (self._source.manifest or {}).get("id")
+        return stored, (self.source.manifest or {}).get("id")
 
     def _by_source(self, wanted: Mapping[tuple[Source, str], Any], what: str, size: Callable[[Any], int]) -> Any:
         """Yield each wanted tensor with what is wanted of it. Weights come before master copies."""
         total = sum(size(value) * source.tensors[key].dtype.itemsize for (source, key), value in wanted.items())
-        progress = Progress(f"{what} {self._source.title}", total, self._ranks.is_first)
+        progress = Progress(f"{what} {self.source.title}", total, self._ranks.is_first)
         for source in dict.fromkeys(source for source, _ in wanted):
             for key, tensor in source.read([key for one, key in wanted if one is source]):
                 yield (source, key), tensor
                 progress.advance(size(wanted[source, key]) * tensor.element_size())
 
-    def measure(self) -> list[int]:
-        """For each check, the checksum and the size of the part that this rank speaks for."""
+    def measure(self) -> dict[str, str]:
+        """Take the checksums of what this rank will read, and return hashes that the same part's holders compare."""
         twins = {key for keys in self._match.keys.values() if len(keys) > 1 for key in keys}
-        led = {
-            at: piece for at, piece in self._checks.items() if piece.region.numel and self._ranks.leads(piece.holders)
+        several = len(self._ranks.members) > 1
+        needed = {
+            (source, key): piece
+            for (source, key), piece in self._checks.items()
+            if piece.region.numel and (key in source.digests or key in twins or (several and piece.is_replicated))
         }
-        needed = {(source, key): piece for (source, key), piece in led.items() if key in source.digests or key in twins}
-        sums = {}
+        self._sums: dict[tuple[Source, str], int] = {}
+        read = defaultdict(list)
         for at, tensor in self._by_source(needed, "checking", lambda piece: piece.region.numel):
-            region = needed[at].region
-            sums[at] = checksums([Piece(region, region.cut(tensor))])[0]
-        return [n for at in self._checks for n in (sums.get(at, 0), led[at].region.numel if at in led else 0)]
+            piece = needed[at]._replace(data=needed[at].region.cut(tensor))
+            (self._sums[at],) = checksums([piece])
+            if piece.is_replicated:
+                read[piece.holders].append((at[1], self._sums[at]))
+        hashes = {holders_key(holders): short_hash(sums) for holders, sums in read.items()}
+        if several and isinstance(self.source, Given):  # in memory anyway, so compare the whole of each
+            hashes["given"] = short_hash(stored_digests(self.source, sorted(self.source.tensors)))
+        return hashes
 
-    def judge(self, totals: list[int]) -> None:
-        """Every rank has the same totals, and so comes to the same end."""
+    def judge(self) -> None:
+        """Add up the checksums. Every rank gets the same totals, and so comes to the same end."""
+        mine: list[int] = []
+        for at, piece in self._checks.items():
+            mine += (self._sums.get(at, 0), piece.region.numel) if self._ranks.leads(piece.holders) else (0, 0)
+        totals = self._ranks.add(mine, self._live.accelerator)
         found, uncovered = {}, []
         for (source, key), checksum, count in zip(self._checks, totals[::2], totals[1::2], strict=True):
             shape, dtype = source.tensors[key]
@@ -228,13 +246,13 @@ class _Load:
         require_coverage(uncovered)
         if damaged := [key for (source, key), digest in found.items() if source.digests.get(key, digest) != digest]:
             raise CheckpointError(
-                f"{name_list(damaged)} in {self._source.title} do not match the digests that were saved with them. "
+                f"{name_list(damaged)} in {self.source.title} do not match the digests that were saved with them. "
                 "The files were damaged or edited; use another copy. Nothing was loaded."
             )
         for keys in self._match.keys.values():
-            if len({found[self._source, key] for key in keys}) > 1:
+            if len({found[self.source, key] for key in keys}) > 1:
                 raise CheckpointError(
-                    f"{' and '.join(keys)} differ in {self._source.title}, but are one tensor in the model. Build the "
+                    f"{' and '.join(keys)} differ in {self.source.title}, but are one tensor in the model. Build the "
                     "model untied, or pass the value that should win to update(). Nothing was loaded."
                 )
 
@@ -263,7 +281,7 @@ class _Load:
             placement.warn_of_lag()
             if notes:
                 warn(
-                    f"Options differ from those in {self._source.title}:{bullets(notes)}load's options= "
+                    f"Options differ from those in {self.source.title}:{bullets(notes)}load's options= "
                     "chooses the winner."
                 )
         return LoadResult(
@@ -272,5 +290,5 @@ class _Load:
             tuple(placement.fresh if placement else ()),
             tuple(placement.dropped if placement else ()),
             tuple(notes),
-            (self._source.manifest or {}).get("extra", {}),
+            (self.source.manifest or {}).get("extra", {}),
         )

@@ -49,6 +49,15 @@ def describe_state(slots: Named, ranks: Ranks) -> dict[str, Any]:
     FSDP1 creates no state where a shard is empty, so no single rank knows it all.
     """
     described, stuck = {}, []
+    for optimizer in {id(optimizer): optimizer for _, optimizer, _ in slots}.values():
+        loose: list[Any] = [key for key in optimizer.inner.state if not isinstance(key, torch.Tensor)]
+        loose += [
+            key
+            for group in optimizer.groups
+            for key, value in group.items()
+            if torch.is_tensor(value) and value.numel() > 1
+        ]
+        stuck += [(str(key), f"kept by {type(optimizer.inner).__name__} for no one parameter") for key in loose]
     for name, optimizer, slot in slots:
         own = slot.locate(slot.key)
         if not own.region.numel or any(own.region.offsets) or not ranks.leads(own.holders):

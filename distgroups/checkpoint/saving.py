@@ -24,7 +24,7 @@ from distgroups.catalog import Catalog
 from distgroups.catalog.catalog import bind
 from distgroups.checkpoint import folder as layout
 from distgroups.checkpoint import group_options, optimizer_state
-from distgroups.checkpoint.digests import describe, digests_of, live_items
+from distgroups.checkpoint.digests import all_agree, describe, digests_of, live_items
 from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.tensor_files import Item, TensorFile, pack
 from distgroups.planning import Plan, catalog_of
@@ -64,15 +64,18 @@ def save(
         lambda told: {name: about for some in told.values() for name, about in some.items()},
     )
 
+    if ranks.is_first and (stateful := conventions.with_extra_state(contents.live)):
+        warn(f"What get_extra_state() returns is not saved, for {name_list(stateful)}. Carry it in extra=.")
+
     def plan_files() -> tuple[list[list[Item]], list[list[Item]]]:
         moments = optimizer_state.state_items(contents.catalog, contents.slots, state, ranks)
         return pack(contents.weights, max_file_bytes) or [[]], pack(moments, max_file_bytes)
 
     weights, moments = ranks.together(plan_files)
-    if len(ranks.members) > 1 and not ranks.combine(contents.replica_hashes, _all_agree, slow=True) and ranks.is_first:
+    if len(ranks.members) > 1 and not ranks.combine(contents.replica_hashes, all_agree, slow=True) and ranks.is_first:
         # Not an error: a run that has drifted by a bit is still worth saving.
         warn(f"Ranks hold different values of replicated parameters, and {path} gets the lowest rank's. See verify.")
-    digests = digests_of([item for items in weights + moments for item in items], ranks)
+    digests = digests_of([item for items in weights + moments for item in items], ranks, contents.live.accelerator)
     folder, moment_files = Path(path), [f"optimizer-{at + 1:05d}.safetensors" for at in range(len(moments))]
 
     def begin() -> dict[str, Any]:
@@ -81,6 +84,7 @@ def save(
             "plan": json.loads(catalog.to_json()) if isinstance(catalog, Plan) else None,
             "digests": {item.key: digests[item.key] for item in contents.weights},
             "trainable_only": trainable_only,
+            "subgroup": ranks.members if dist.is_initialized() and len(ranks.members) < dist.get_world_size() else None,
             "optimizer": None if optimizer is None else {"groups": contents.groups, "state": state},
             "optimizer_files": moment_files,
             "optimizer_digests": {item.key: digests[item.key] for items in moments for item in items},
@@ -121,15 +125,15 @@ class _Contents:
     def __init__(
         self, subject: Catalog | Plan, model: nn.Module, optimizer: Any, trainable_only: bool, ranks: Ranks
     ) -> None:
-        self.catalog, self._live, self._trainable_only = catalog_of(subject), LiveModel(model), trainable_only
+        self.catalog, self.live, self._trainable_only = catalog_of(subject), LiveModel(model), trainable_only
         frozen = {entry.name for entry in self.catalog if trainable_only and not entry.trainable}
-        self.weights = [item for item in live_items(self.catalog, self._live, ranks) if item.key not in frozen]
-        opened = self._live.optimizers(optimizer)
-        self.slots = optimizer_state.named_slots(bind(self.catalog, self._live), opened)
+        self.weights = [item for item in live_items(self.catalog, self.live, ranks) if item.key not in frozen]
+        opened = self.live.optimizers(optimizer)
+        self.slots = optimizer_state.named_slots(bind(self.catalog, self.live), opened)
         self.groups = optimizer_state.describe_groups(opened, self.slots)
 
     def replica_hashes(self) -> dict[str, str]:
-        pieces = {name: self._live.piece(param) for name, param in bind(self.catalog, self._live).items()}
+        pieces = {name: self.live.piece(param) for name, param in bind(self.catalog, self.live).items()}
         replicated = {
             item.key: pieces[item.key] for item in self.weights if item.key in pieces and pieces[item.key].is_replicated
         }
@@ -141,12 +145,7 @@ class _Contents:
         sizes = Counter[torch.dtype]()
         for item in self.weights:
             sizes[item.dtype] += item.nbytes * item.dtype.is_floating_point
-        return conventions.config_files(self._live, max(sizes, key=sizes.__getitem__, default=None))
-
-
-def _all_agree(told: dict[int, dict[str, str]]) -> bool:
-    pairs = {pair for hashes in told.values() for pair in hashes.items()}
-    return len(pairs) == len(dict(pairs))
+        return conventions.config_files(self.live, max(sizes, key=sizes.__getitem__, default=None))
 
 
 def _as_json(extra: Mapping[str, Any]) -> Any:

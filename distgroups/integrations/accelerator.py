@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _RANK_COUNTS = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-def _flag(name: str) -> bool:
+def launcher_flag(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes")
 
 
@@ -30,9 +30,9 @@ def create_accelerator(**kwargs: Any) -> Accelerator:
     from accelerate import Accelerator, DistributedType
 
     wanted = None
-    if _flag("ACCELERATE_USE_DEEPSPEED") or kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins"):
+    if launcher_flag("ACCELERATE_USE_DEEPSPEED") or kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins"):
         wanted = DistributedType.DEEPSPEED
-    elif _flag("ACCELERATE_USE_FSDP") or kwargs.get("fsdp_plugin"):
+    elif launcher_flag("ACCELERATE_USE_FSDP") or kwargs.get("fsdp_plugin"):
         wanted = DistributedType.FSDP
     count = next((int(os.environ[name]) for name in _RANK_COUNTS if name in os.environ), None)
     if count is None and "ACCELERATE_USE_CPU" in os.environ and "MASTER_ADDR" in os.environ:
@@ -44,7 +44,7 @@ def create_accelerator(**kwargs: Any) -> Accelerator:
         raise BackendError(f"{wanted.value} needs a launcher. Start the script with `accelerate launch` or torchrun.")
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if count is not None and (
-        kwargs.get("cpu") or _flag("ACCELERATE_USE_CPU") or device is None or device.type == "mps"
+        kwargs.get("cpu") or launcher_flag("ACCELERATE_USE_CPU") or device is None or device.type == "mps"
     ):
         _use_cpu_ranks(wanted, kwargs)
     elif wanted == DistributedType.DEEPSPEED:

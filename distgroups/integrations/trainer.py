@@ -14,6 +14,7 @@ from distgroups._errors import BackendError, ConfigError, warn
 from distgroups._report import Report
 from distgroups.config.arguments import counts, require_plan
 from distgroups.config.check import check_blocks
+from distgroups.integrations.accelerator import launcher_flag
 from distgroups.integrations.fsdp_units import ties_in_one_unit
 from distgroups.integrations.monitor import Monitor
 from distgroups.planning import Plan
@@ -75,9 +76,9 @@ def _refuse_conflicts(trainer: Any, plan: Plan) -> None:
             "groups. Remove it, and pass the optimizer's class to prepare_trainer."
         )
     for name, engaged in (("fsdp", trainer.is_fsdp_enabled), ("deepspeed", trainer.is_deepspeed_enabled)):
-        if getattr(trainer.args, name) and not engaged:
+        if (getattr(trainer.args, name) or launcher_flag(f"ACCELERATE_USE_{name.upper()}")) and not engaged:
             raise BackendError(
-                f"The training arguments ask for {name}, but Trainer has set up something else. On CPU, see "
+                f"The arguments or the launcher ask for {name}, but Trainer has set up something else. On CPU, see "
                 "docs/frameworks.md."
             )
     if trainer.is_deepspeed_enabled:

@@ -35,14 +35,14 @@ def require_facts(entries: Iterable[Entry], lack: str, remedy: str) -> None:
         raise PlanError(f"{name_list(names)} {lack}. {remedy}")
 
 
-def _is_vector(entry: Entry) -> bool:
+def is_vector(entry: Entry) -> bool:
     """True also of a (1, 1, n) gain, but not of a layer's weight that happens to have one output."""
     return entry.ndim < 2 or (entry.fan_in is None and entry.numel == max(entry.shape))
 
 
 def no_decay(embeddings: bool = False) -> Recipe:
     """No weight decay for biases, norms, other vectors and scalars, and whatever the model exempts itself."""
-    exempt = where(kind="bias") | where(role="normalization") | where(test=_is_vector) | where(tag=NO_DECAY)
+    exempt = where(kind="bias") | where(role="normalization") | where(test=is_vector) | where(tag=NO_DECAY)
     if embeddings:
         exempt |= where(role="embedding")
     name = "no_decay(embeddings=True)" if embeddings else "no_decay()"
@@ -128,6 +128,8 @@ def layer_decay(rate: float, min_scale: float = 0, *, num_layers: int | None = N
     """
     positive("rate", rate)
     options.check_factor("min_scale", min_scale)
+    if not isinstance(num_layers, int | None):
+        raise PlanError(f"num_layers is a whole number, not {num_layers!r}.")
 
     def write(catalog: Catalog) -> Iterator[Rule]:
         found = 1 + max((entry.layer for entry in catalog if entry.layer is not None), default=-1)
@@ -137,7 +139,11 @@ def layer_decay(rate: float, min_scale: float = 0, *, num_layers: int | None = N
         if blocks < found:
             raise PlanError(f"num_layers is {num_layers}, but the model has {found}.")
         unplaced = (entry for entry in catalog if entry.layer is None and entry.component is None)
-        require_facts(unplaced, "have neither a layer nor a component", "Give one through overrides.")
+        require_facts(
+            unplaced,
+            "have neither a layer nor a component",
+            'Say where they belong, as in overrides={"name": {"component": "output"}}.',
+        )
         ids, previous = {}, blocks  # some models register the final norm before the blocks
         for entry in catalog:
             if entry.layer is not None:
@@ -162,7 +168,7 @@ def lora_plus(ratio: float) -> Recipe:
 
 def muon() -> Recipe:
     """Label hidden matrices ``optimizer="muon"`` and all else ``"adamw"``, for `plan.groups(optimizer=...)`."""
-    hidden = where(component="backbone", kind="weight", ndim=2) & ~where(test=_is_vector)
+    hidden = where(component="backbone", kind="weight", ndim=2) & ~where(test=is_vector)
     hidden &= ~where(role=("embedding", "head", "normalization", "router"))
 
     def write(catalog: Catalog) -> Iterator[Rule]:

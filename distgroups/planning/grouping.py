@@ -60,6 +60,8 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> dict[str, tuple[Step
             raise PlanError(f"{source} matches no parameter.{rule.selector.near_misses(catalog)}")
         if not rule.optional and not any(entry.trainable for entry, _ in matched):
             warn(f"{source} matches only frozen parameters, so it does nothing.")
+        if not rule.optional and (dead := rule.selector.dead_globs(catalog)):
+            warn(f"In {source}, nothing matches {_text.listing(dead)}.")
         for entry, reach in matched:
             if entry.trainable:
                 steps[entry.name] += (Step(source, rule.action, rule.resolve(entry), reach),)

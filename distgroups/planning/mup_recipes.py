@@ -8,7 +8,7 @@ from typing import Literal
 
 from distgroups._errors import PlanError
 from distgroups.catalog import Catalog, Entry
-from distgroups.planning.common_recipes import positive, require_facts, require_targets
+from distgroups.planning.common_recipes import is_vector, positive, require_facts, require_targets
 from distgroups.planning.options import check_factor
 from distgroups.planning.rules import Recipe, Rule
 from distgroups.planning.selectors import where
@@ -105,7 +105,7 @@ def completep(width_ratio: float, depth_ratio: float, alpha: float = 1) -> Recip
     positive("depth_ratio", depth_ratio)
     check_factor("alpha", alpha)
     blocks = where(test=lambda entry: entry.layer is not None)
-    matrices = blocks & ~where(ndim=(0, 1)) & ~where(kind="bias") & ~where(role=("normalization", "embedding"))
+    matrices = blocks & ~where(test=is_vector) & ~where(kind="bias") & ~where(role=("normalization", "embedding"))
 
     def write(catalog: Catalog) -> Iterator[Rule]:
         require_targets(catalog, blocks, "repeated blocks. Give the parameters a layer through overrides")

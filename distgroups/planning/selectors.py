@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from distgroups._errors import PlanError
 from distgroups._text import listing, spans, suggest
 from distgroups.catalog import Catalog, Entry, Use
-from distgroups.catalog.amendments import near_names
+from distgroups.catalog.amendments import misspelled_role, near_names
 from distgroups.catalog.entry import COMPONENTS, KINDS, freeze
 from distgroups.catalog.tags import glob_pattern
 from distgroups.planning.rules import Rule
@@ -52,8 +52,13 @@ class Selector:
         return Rule.checked(self, "scale", factors)
 
     def exclude(self) -> Rule:
-        """A rule that leaves tensors out of every group."""
+        """A rule that leaves tensors out of every group. They still get gradients; to hold one still, freeze it."""
         return Rule(self, "exclude", {})
+
+    def dead_globs(self, catalog: Catalog) -> list[str]:
+        """Globs that match nothing. Beside others, or under ``~``, a misspelled one leaves the rule alive."""
+        globs = [glob for leaf in self.leaves() for glob in leaf.globs if glob not in catalog]
+        return [glob for glob in globs if not any(map(_Where({"glob": (glob,)}), catalog))]
 
     def near_misses(self, catalog: Catalog) -> str:
         hints = [hint for leaf in self.leaves() for hint in leaf.hints(catalog)]
@@ -94,6 +99,8 @@ def where(
     if module is not None:
         classes = [module] if isinstance(module, type | str) else module
         conditions["module"] = _several("module", [getattr(cls, "__name__", cls) for cls in classes])
+    if not isinstance(regex, str | re.Pattern | None) or not isinstance(tag, str | Mapping | None):
+        raise PlanError("regex takes one pattern, and tag one name or a dict of values. Join several selectors with |.")
     rest = {"regex": regex, "tag": tag, "tied": tied, "test": test}
     return _Where(conditions | {key: value for key, value in rest.items() if value is not None})
 
@@ -105,6 +112,8 @@ def _several(key: str, values: Any) -> tuple[Any, ...]:
             raise PlanError(f"{key} takes whole numbers from 0, not {value!r}.")
         if key not in ("layer", "ndim") and not isinstance(value, str):
             raise PlanError(f"{key} takes text, not {value!r}.")
+        if key == "role" and (complaint := misspelled_role(value)):
+            raise PlanError(complaint)
         known = {"kind": KINDS, "component": COMPONENTS}.get(key)
         if known and value not in known:
             raise PlanError(f"{key} is one of {', '.join(known)}, not {value!r}.{suggest(value, known)}")
@@ -143,6 +152,7 @@ def _compile(key: str, wanted: Any) -> _Test:
 class _Where(Selector):
     def __init__(self, conditions: dict[str, Any]) -> None:
         self._conditions = conditions
+        self.globs = conditions.get("glob", ())
         self._tests = [_compile(key, wanted) for key, wanted in conditions.items()]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -169,7 +179,9 @@ class _Where(Selector):
                 continue
             if key in ("glob", "regex"):
                 names = [use.name for use in uses]
-                pattern = "".join(wanted[:1]) if key == "glob" else re.sub(r"[\\^$]", "", wanted)
+                pattern = (
+                    "".join(wanted[:1]) if key == "glob" else re.sub(r"[\\^$]", "", getattr(wanted, "pattern", wanted))
+                )
                 yield near_names(pattern, names) or f" Names look like {listing(names[1:3] or names)}."
             elif key in ("role", "module", "tag"):
                 roles = {role for use in uses for role in (use.role, use.role.partition(".")[0])}

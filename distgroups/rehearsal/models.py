@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from distgroups._errors import ConfigError, DistgroupsError, require
+from distgroups._errors import ConfigError, DistgroupsError, require, warn
 from distgroups.rehearsal import shrinking
 
 EMBEDDED = "distgroups.rehearsal.embedded:task"
 _FUNCTION = re.compile(r"[\w.]+:\w+")
+_MAPPINGS = {"CausalLM": "CAUSAL_LM", "MaskedLM": "MASKED_LM", "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"}
 _SHRUNK_LIMIT = 100_000_000  # elements
 
 
@@ -29,11 +31,17 @@ class Task(NamedTuple):
 def meta_model(spec: str) -> nn.Module:
     """The full-size model, without memory."""
     if _FUNCTION.fullmatch(spec):
-        return _call(spec, "meta").model
+        try:
+            return _call(spec, "meta").model
+        except ConfigError as error:
+            if "meta" not in str(error.__cause__):
+                raise
+        warn(f"{spec} reads a tensor's value while building, so it is built in memory.")
+        return _call(spec, "cpu").model
     transformers = require("transformers")
     config = _config(spec)
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.device("meta"):
+    with _blaming(f"Cannot build {spec}"), torch.device("meta"):
         return named(config) if named else _language_model(config, spec)
 
 
@@ -46,15 +54,13 @@ def load_task(spec: str, full: bool) -> Task:
     settings = shrinking.without_noise(config.to_dict())
     if config.is_encoder_decoder and settings.get("decoder_start_token_id") is None:
         settings["decoder_start_token_id"] = 0
-    try:
+    with _blaming(
+        f"Cannot {'build' if full else 'shrink'} {spec}", "" if full else "Pass --full, or package.module:function."
+    ):
         config = type(config).from_dict(settings if full else shrinking.shrink(settings))
         with torch.device("meta"):
             if not full and sum(p.numel() for p in _language_model(config, spec).parameters()) > _SHRUNK_LIMIT:
                 raise ValueError("it stays too large")
-    except DistgroupsError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"Cannot shrink {spec} ({error}). Pass --full, or package.module:function.") from error
     vocabulary = config.get_text_config().vocab_size
     return Task(
         _language_model(config, spec).train(),
@@ -67,26 +73,30 @@ def _call(spec: str, device: str) -> Task:
     module, _, name = spec.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    try:
+    with _blaming(f"Cannot get a model from {spec}"):
         function = getattr(importlib.import_module(module), name)
         with torch.device(device):
             result = function()
-    except Exception as error:
-        raise ConfigError(f"Cannot get a model from {spec}: {type(error).__name__}: {error}") from error
     if not isinstance(result, tuple | list) or len(result) != 3 or not isinstance(result[0], nn.Module):
         raise ConfigError(f"{spec} must return (model, make_batch, loss), used as loss(model, make_batch(index)).")
     return Task(*result)
 
 
-def _config(spec: str) -> Any:
+@contextlib.contextmanager
+def _blaming(what: str, remedy: str = "") -> Iterator[None]:
+    """Whatever a user's function or config makes other code raise is bad input."""
     try:
+        yield
+    except DistgroupsError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{what}: {type(error).__name__}: {error}\n{remedy}".rstrip()) from error
+
+
+def _config(spec: str) -> Any:
+    remedy = "MODEL is a model id, a folder with a config.json, or package.module:function. Remote code is never run."
+    with _blaming(f"Cannot read a transformers config from {spec!r}", remedy):
         return require("transformers").AutoConfig.from_pretrained(spec, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot read a transformers config from {spec!r}: {str(error).splitlines()[0]}\nMODEL is a "
-            "model id, a folder "
-            "with a config.json, or package.module:function, which is also the way to use a model with its own code."
-        ) from error
 
 
 def _language_model(config: Any, spec: str) -> nn.Module:
@@ -94,11 +104,8 @@ def _language_model(config: Any, spec: str) -> nn.Module:
     causal = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())
     kinds = ["CausalLM"] if causal else ["Seq2SeqLM"] if config.is_encoder_decoder else ["MaskedLM", "CausalLM"]
     for kind in kinds:
-        if type(config) in getattr(transformers, f"MODEL_FOR_{_CONSTANTS[kind]}_MAPPING"):
+        if type(config) in getattr(transformers, f"MODEL_FOR_{_MAPPINGS[kind]}_MAPPING"):
             return getattr(transformers, f"AutoModelFor{kind}").from_config(config, dtype=torch.float32)
     raise ConfigError(
         f"{spec} is not a causal, masked or seq2seq language model. Pass package.module:function instead."
     )
-
-
-_CONSTANTS = {"CausalLM": "CAUSAL_LM", "MaskedLM": "MASKED_LM", "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"}

@@ -75,6 +75,11 @@ CODES = {
         "tensors are still on the meta device",
         "Call distgroups.materialize(model, device), then initialize or load them. Before that, pass values=False.",
     ),
+    "buffer-unset": _Code(
+        "buffers still hold what materialize filled them with",
+        "No checkpoint has non-persistent buffers. Initialize them, as transformers' init_weights() does, "
+        "before loading.",
+    ),
     "master-differs": _Code(
         "DeepSpeed's master weights disagree with the model's",
         "The next step would undo the change. Write weights with distgroups.load or distgroups.update.",
@@ -82,6 +87,12 @@ CODES = {
     "param-missing": _Code("trainable tensors are in no optimizer group", f"They would never train. {_REBUILD}"),
     "param-duplicated": _Code("tensors are in the optimizer twice", f"They would be stepped twice. {_REBUILD}"),
     "param-excluded": _Code("tensors that the plan excludes are in the optimizer", _REBUILD),
+    "excluded-gradient": _Code(
+        "excluded tensors hold gradients",
+        "optimizer.zero_grad() does not clear those, so they pile up and count in a clipped norm. Freeze the tensors "
+        "before taking the catalog, or call model.zero_grad().",
+        "warning",
+    ),
     "optimizer-stale": _Code(
         "the optimizer holds tensors that the model does not use",
         "FSDP2, to_empty() and load_state_dict(assign=True) replace parameters. Build the optimizer after them.",

@@ -16,6 +16,7 @@ from distgroups._text import name_list
 from distgroups.backends import LiveModel, LiveOptimizer
 from distgroups.catalog import Catalog, Entry
 from distgroups.catalog.changes import Outline
+from distgroups.catalog.ties import is_unset
 from distgroups.planning import Plan, catalog_of
 from distgroups.verification import optimizers, structure
 from distgroups.verification.codes import Fault
@@ -104,6 +105,9 @@ class Observation:
             outline.update({names[id(s.param)]: options[s.group] for s in optimizer.slots if id(s.param) in names})
         if self.plan is not None:
             self._add(optimizers.check_options(self.plan, names, opened))
+            self._add(optimizers.check_excluded(self.plan, live))
+            if not any(options.get("lr") or "initial_lr" in options for options in outline.values()):
+                self.skipped.append("the ratios of the learning rates (all are 0; verify again during the warm-up)")
 
     def _look_at_values(
         self,
@@ -115,11 +119,13 @@ class Observation:
         self._add(
             Fault("on-meta", (name,)) for name, site in (live.parameters | live.buffers).items() if site.tensor.is_meta
         )
+        unsaved = (site for site in live.buffers.values() if not site.persistent and not site.tensor.is_meta)
+        self._add(Fault("buffer-unset", (site.name,)) for site in unsaved if is_unset(site.tensor))
         tensors = {entry.name: live.parameters[entry.name].tensor for entry in self.catalog}
         pieces = {name: live.piece(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
         self._add(structure.check_memory({name: piece.data for name, piece in pieces.items()}))
         for optimizer in live.masters(opened):
-            if optimizer.unreachable or optimizer.masters_ahead:
+            if optimizer.unreachable or (optimizer.masters_ahead and live.before_first_step):
                 self.skipped.append(f"master weights ({optimizer.unreachable or 'they settle at the first step'})")
             else:
                 self._add(optimizers.check_masters(live, names, optimizer))

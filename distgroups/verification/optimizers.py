@@ -47,6 +47,16 @@ def check_members(
                     )
 
 
+def check_excluded(plan: Plan, live: LiveModel) -> Iterator[Fault]:
+    for entry in plan.catalog:
+        if (
+            entry.trainable
+            and plan.group_of(entry.name) is None
+            and live.parameters[entry.name].tensor.grad is not None
+        ):
+            yield Fault("excluded-gradient", (entry.name,))
+
+
 def check_suitability(live: LiveModel, names: Names, optimizer: LiveOptimizer) -> Iterator[Fault]:
     kind = type(optimizer.inner)
     needs_shapes = conventions.needs_shapes(kind)
@@ -147,9 +157,11 @@ def _check_rates(rates: dict[_Rate, list[str]]) -> Iterator[Fault]:
 
 
 def _looks_like_a_floor(rates: list[_Rate], flat: bool) -> bool:
-    """A floor keeps the order of the rates and lifts the small ones most. It lies below the largest."""
+    """A floor keeps the order of the rates and lifts the small ones most. Once reached, it lies below all."""
     if flat:
-        return rates[0].live < rates[-1].planned * (1 - 1e-6) and not _close(rates[0].live, rates[0].planned)
+        return any(rate.planned for rate in rates) and rates[0].live < min(
+            rate.planned for rate in rates if rate.planned
+        ) * (1 - 1e-6)
     return all(
         _close(low.live, high.live)
         or (

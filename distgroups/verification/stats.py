@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from distgroups._errors import ConfigError
 from distgroups._exchange import TIMEOUT, Ranks
 from distgroups._pieces import Piece
 from distgroups.backends import LiveModel
+from distgroups.catalog import Entry
 from distgroups.catalog.catalog import bind
 from distgroups.planning import Plan
 
@@ -25,6 +27,7 @@ def group_stats(
     model: nn.Module,
     optimizer: Any = None,
     *,
+    local: Callable[[Entry], Any] | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: float = TIMEOUT,
 ) -> dict[str, float]:
@@ -32,6 +35,7 @@ def group_stats(
 
     Replicas and ties count once. Gradient norms are there only between the last backward pass and the
     step; see `before_step`. With `optimizer`, each group's current lr is added as ``"lr/<group_id>"``.
+    `local` selects parameters that are different tensors on each rank, so that every rank's count.
     """
     ranks = Ranks("group_stats", group, timeout)
 
@@ -39,6 +43,7 @@ def group_stats(
         live = LiveModel(model)
         params = bind(plan.catalog, live)
         copies = {id(tensor) for tensor, first in live.tied_across_stages().values() if not first}
+        apart = {id(params[entry.name]) for entry in plan.catalog.select(local)} if local is not None else set()
         rates = {id(s.param): one.groups[s.group]["lr"] for one in live.optimizers(optimizer) for s in one.slots}
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         lrs = {}
@@ -47,7 +52,7 @@ def group_stats(
                 if id(param) in rates:
                     lrs[f"lr/{planned.id}"] = rates[id(param)]
                 for kind, piece in (("weight", live.piece(param)), ("grad", live.gradient(param))):
-                    if piece is not None and ranks.leads(piece.holders):
+                    if piece is not None and (id(param) in apart or ranks.leads(piece.holders)):
                         parts[f"{kind}_norm/{planned.id}"] += _norms(piece)
         scales = {"weight_norm": 1.0, "grad_norm": live.loss_scale}
         return {

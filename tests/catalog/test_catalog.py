@@ -143,3 +143,12 @@ def test_materialize_keeps_ties_tags_and_what_is_already_real():
     assert dg.Catalog.of(dg.materialize(model, "cpu")) == catalog
     assert all(a is b and a.isnan().all() for a, b in zip(params, model.parameters(), strict=True))
     assert model.temperature == 3
+
+
+def test_a_buffer_that_no_checkpoint_fills_is_found_after_materialize():
+    model = nn.Module()
+    model.register_buffer("positions", torch.arange(3, device="meta"), persistent=False)
+    catalog = dg.Catalog.of(dg.materialize(model, "cpu"))
+    assert [found.code for found in dg.verify(catalog, model, raise_on_error=False).findings] == ["buffer-unset"]
+    model.positions.zero_()
+    assert dg.verify(catalog, model).ok

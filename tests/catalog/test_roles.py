@@ -159,3 +159,49 @@ def test_peft_adapters_and_the_layers_under_them():
 def test_a_pipeline_stage_keeps_the_layer_numbers_of_the_whole_model():
     stage = nn.ModuleDict({"layers": nn.ModuleDict({"4": models.Block(), "5": models.Block()})})
     assert {entry.layer for entry in dg.Catalog.of(stage)} == {4, 5}
+
+
+def hand_written(cls_name="Net", **modules):
+    return type(cls_name, (nn.ModuleDict,), {})(modules)
+
+
+def stack():
+    return nn.ModuleList([models.Block(), models.Block()])
+
+
+def placed(model, *names, **kwargs):
+    catalog = dg.Catalog.of(model, **kwargs)
+    return [facts(catalog[f"{name}.weight"])[::2][:2] for name in names]
+
+
+@pytest.mark.parametrize("name", ["output", "fc_out", "generator", "lm_head"])
+@pytest.mark.parametrize("cls_name", ["Net", "LlamaMoE", "ResMLP"])
+def test_a_head_is_found_under_any_name_in_a_model_of_any_name(cls_name, name):
+    ends = {name: nn.Linear(10, 37), "value": nn.Linear(10, 1)}
+    model = hand_written(cls_name, table=nn.Embedding(37, 10), layers=stack(), **ends)
+    assert placed(model, "table", name) == [("embedding.input", "input"), ("head", "output")]
+
+
+def test_a_plain_mlp_has_an_input_and_a_head():
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
+    assert placed(model, "0", "2", "4") == [("linear", "input"), ("linear", "backbone"), ("head", "output")]
+
+
+def test_a_component_without_evidence_is_unknown_until_overridden():
+    model = hand_written(layers=stack(), class_embed=nn.Linear(10, 4), conv1=nn.Conv1d(3, 10, 1))
+    assert placed(model, "class_embed", "conv1") == [("linear", None), ("convolution", None)]
+    with pytest.raises(dg.PlanError, match=r"class_embed\.weight.*overrides"):
+        dg.Plan(dg.Catalog.of(model), dg.recipes.layer_decay(0.5), lr=1)
+    assert placed(model, "class_embed", overrides={"class_embed.*": "head"}) == [("head", "output")]
+
+
+def test_blocks_are_counted_once_in_the_order_of_the_data():
+    def pre_norm(inner):
+        return nn.ModuleDict({"norm": nn.LayerNorm(10), "fn": inner})
+
+    pairs = nn.ModuleList(nn.ModuleList([pre_norm(nn.MultiheadAttention(10, 2)), pre_norm(models.Mlp())]) for _ in "ab")
+    ends = nn.ModuleList([nn.Linear(10, 10), nn.Linear(10, 2)])
+    catalog = dg.Catalog.of(hand_written(decoder=stack(), encoder=pairs, classifier=ends))
+    names = ["encoder.1.1.norm.bias", "decoder.0.gain", "classifier.0.bias"]
+    assert [catalog[name].layer for name in names] == [1, 2, None]
+    assert len(built("ForCTC", "wav2vec2").blocks) == 12

@@ -109,13 +109,13 @@ def test_an_update_reaches_gathered_and_master_copies(backend, bf16):
 
 
 def inner_module(backend):
-    job = Job(backend)
+    job = Job(backend, bf16=True)
     with pytest.raises(dg.BackendError, match="Pass the engine"):
         dg.update(job.catalog, job.module, values())
     return True
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+@pytest.mark.parametrize("backend", ["zero0", "zero2", "zero3"])
 def test_the_module_inside_an_engine_is_refused_since_its_masters_would_revert_it(backend):
     assert ranks.same(ranks.run(2, inner_module, backend))
 
@@ -256,6 +256,32 @@ def load_damaged(backend, root):
 def test_damage_is_one_error_on_every_rank_before_any_weight_changes(backend, tmp_path):
     for expected, message in zip(DAMAGE, ranks.same(ranks.run(3, load_damaged, backend, tmp_path)), strict=True):
         assert expected in message
+
+
+def different_copies(folder):
+    given, path = values(), folder / f"{dist.get_rank()}.safetensors"
+    given["norm.bias"][0] += dist.get_rank()
+    save_file(given, path)
+    for job, call, source in ((Job("ddp"), dg.load, path), (Job("fsdp2"), dg.update, given)):
+        with pytest.raises(dg.CheckpointError, match="Ranks read different values"):
+            call(job.catalog, job.model, source)
+    return job.weights()["norm.bias"].tolist()
+
+
+def test_ranks_that_read_different_values_load_nothing(tmp_path):
+    assert ranks.same(ranks.run(2, different_copies, tmp_path)) == [0] * 10
+
+
+def test_a_shared_buffer_that_a_cast_split_is_loaded_into_both_copies(tmp_path):
+    model, shared = nn.Sequential(nn.PReLU(), nn.PReLU()), torch.ones(1)
+    for module in model:
+        module.register_buffer("scale", shared)
+    catalog = dg.Catalog.of(model)
+    dg.update(catalog, model.bfloat16(), {"0.scale": torch.full((1,), 5.0)}, strict=False)
+    assert model[0].scale is not model[1].scale and model[0].scale == model[1].scale == 5
+    model[1].scale += 1
+    with pytest.raises(dg.CheckpointError, match="copies now differ"):
+        dg.save(catalog, model, tmp_path)
 
 
 def test_a_pickle_is_never_opened(tmp_path):

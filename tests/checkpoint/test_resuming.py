@@ -206,6 +206,23 @@ def test_a_new_base_lr_joins_the_schedule_where_it_stood(tmp_path):
     assert optimizer.param_groups[2]["lr"] == pytest.approx(0.8**4)
 
 
+def test_an_lr_changed_by_hand_under_a_scheduler_is_restored(tmp_path):
+    plan, model, optimizer = trained()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.param_groups[2]["lr"] = 1e-5
+    dg.save(plan, model, tmp_path, optimizer, scheduler=scheduler)
+    plan, model, optimizer = trained(steps=0)
+    dg.load(plan, model, tmp_path, optimizer, scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    assert optimizer.param_groups[2]["lr"] == 1e-5
+
+
+def test_state_of_no_one_parameter_is_refused(tmp_path):
+    plan, model, optimizer = trained()
+    optimizer.state["k"] = torch.ones(1)
+    with pytest.raises(dg.CheckpointError, match="k: kept by AdamW"):
+        dg.save(plan, model, tmp_path, optimizer)
+
+
 def test_a_scheduler_that_cannot_be_replayed_is_refused(tmp_path):
     plan, model, optimizer = trained()
     with pytest.raises(dg.CheckpointError, match="ReduceLROnPlateau"):

@@ -180,6 +180,34 @@ def test_its_own_config_is_replaced_and_an_edited_one_is_kept(tmp_path):
     assert (tmp_path / "config.json").read_text() == "{}"
 
 
+def test_a_partial_save_takes_away_the_config_of_the_whole_one(tmp_path):
+    model = models.llama()
+    for trainable_only in (False, True):
+        dg.save(dg.Catalog.of(model), model, tmp_path, trainable_only=trainable_only)
+        assert (tmp_path / "config.json").exists() != trainable_only
+
+
+def test_extra_state_is_not_dropped_in_silence(tmp_path):
+    model = type("Counting", (torch.nn.PReLU,), {"get_extra_state": lambda self: 7})()
+    with pytest.warns(dg.DistgroupsWarning, match="get_extra_state"):
+        dg.save(dg.Catalog.of(model), model, tmp_path)
+
+
+def stages_in_turn(folder):
+    groups, model = [dist.new_group([0]), dist.new_group([1])], models.tiny()
+    if dist.get_rank() == 0:
+        dg.save(dg.Catalog.of(model), model, folder, group=groups[0])
+    dist.barrier()
+    if dist.get_rank() == 1:
+        with pytest.raises(dg.CheckpointError) as caught:
+            dg.save(dg.Catalog.of(model), model, folder, group=groups[1])
+        return str(caught.value)
+
+
+def test_one_pipeline_stage_does_not_replace_anothers_save(tmp_path):
+    assert "its own folder" in ranks.run(2, stages_in_turn, tmp_path)[1]
+
+
 @pytest.mark.parametrize("extra", [{"a": torch.ones(1)}, {1: 2}, {"a": (1, 2)}])
 def test_extra_data_that_would_not_come_back_is_refused(extra, tmp_path):
     model = models.tiny()

@@ -70,13 +70,30 @@ def test_a_users_text_is_not_read_as_markup(cli):
         (["rehearse", "--backend", "hsdp"], "--ranks 4"),
         (["rehearse", "--recipe", "nothing.yaml"], "Cannot read nothing.yaml"),
         (["rehearse", "--ranks", "1"], "--ranks"),
-        (["check", "README.md"], "Cannot read README.md"),
+        (["check", "pyproject.toml"], "Cannot read pyproject.toml"),
         (["digest", "nothing"], "is missing"),
     ],
 )
 def test_bad_input_exits_with_2_and_the_cause(cli, args, said):
     status, text = cli(*args)
     assert status == 2 and said in text and "Traceback" not in text
+
+
+def reads_a_value():
+    return torch.nn.Linear(int(torch.tensor(2).item()), 3), None, None
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_model_that_cannot_be_built_on_meta_is_built_in_memory(cli):
+    status, text = cli("inspect", f"{__name__}:reads_a_value")
+    assert status == 0 and "built in memory" in text
+
+
+def test_a_mistyped_transformers_config_is_bad_input(cli, small):
+    (small / "config.json").write_text(
+        (small / "config.json").read_text().replace('"hidden_size": 16', '"hidden_size": "16"')
+    )
+    assert cli("inspect", small)[0] == cli("rehearse", small)[0] == 2
 
 
 def test_a_model_with_its_own_code_is_not_run(cli, tmp_path):

@@ -11,7 +11,12 @@ import distgroups as dg
 from tests.integrations.test_accelerate import assert_engaged
 from tests.support import jobs, models, ranks
 
-DATA = [{"input_ids": tokens, "labels": tokens} for step in range(5) for tokens in models.batch(step)[:4]]
+# The first label is masked because releases differ on whether it counts in the mean.
+DATA = [
+    {"input_ids": tokens, "labels": tokens.index_fill(0, torch.tensor(0), -100)}
+    for step in range(5)
+    for tokens in models.batch(step)[:4]
+]
 
 
 class InOrder(Trainer):

@@ -129,6 +129,8 @@ def test_sets_that_reach_a_tie_through_different_names_must_agree():
         (lambda: plan(lr=float("nan")), "finite number"),
         (lambda: plan(where().scale(lr=-1)), "zero or more"),
         (lambda: plan(split_by=("roles",)), "Did you mean role"),
+        (lambda: ~where(role=("head", "normalisation")), "Did you mean normalization"),
+        (lambda: where(tag=["a"]), "one name"),
         (lambda: where(regex="("), "not a regular expression"),
         (lambda: dg.Plan(CATALOG), "needs an lr"),
         (lambda: dg.Plan(models.tiny(), lr=1), "starts from a catalog"),
@@ -138,6 +140,11 @@ def test_sets_that_reach_a_tie_through_different_names_must_agree():
 def test_mistakes_name_their_cause(make, said):
     with pytest.raises(dg.PlanError, match=said):
         make()
+
+
+def test_a_dead_glob_in_a_live_rule_warns():
+    with pytest.warns(dg.DistgroupsWarning, match=r"nothing matches \*\.bais"):
+        plan((~where("*.gain", "*.bais")).scale(lr=2))
 
 
 def test_a_rule_that_matches_only_frozen_parameters_warns():

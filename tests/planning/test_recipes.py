@@ -128,6 +128,10 @@ def test_completep_follows_its_table():
     assert made.options("embed.weight") == made.options("norm.bias") == {"lr": 1, "weight_decay": 0.1, "eps": 1}
 
 
+def test_completep_takes_a_padded_gain_for_a_vector():
+    assert plan(declaring(), recipes.completep(4, 1), eps=1.0).options("blocks.0.gain")["lr"] == 1
+
+
 def test_lora_plus_with_ratio_1_is_plain_lora():
     assert plan(models.lora(), recipes.lora_plus(1)).fingerprint() == plan(models.lora()).fingerprint()
 

@@ -168,6 +168,14 @@ class Job:
         return whole_weights(self.model)
 
 
+def gathered(param):
+    if len(param.placements) < 2 or not hasattr(param.placements[0], "split_factor"):
+        return param.full_tensor()
+    # torch 2.9's full_tensor() scrambles uneven rows that TP and then FSDP2 have split.
+    dist.all_gather_object(shards := [None] * dist.get_world_size(), param.to_local().detach())
+    return torch.cat([shards[rank] for rank in param.device_mesh.mesh.T.flatten().tolist()])
+
+
 def whole_weights(model):
     inner = getattr(model, "module", model)
     for module in inner.modules():
@@ -182,7 +190,7 @@ def whole_weights(model):
             params.update(zip(model._flat_param._fqns, model._flat_param._params, strict=True))
         return {
             re.sub(r"^(_orig_mod\.)?module\.|_orig_mod\.|_\w+_wrapped_module\.", "", name): (
-                param.full_tensor() if isinstance(param, DTensor) else param
+                gathered(param) if isinstance(param, DTensor) else param
             )
             .detach()
             .clone()

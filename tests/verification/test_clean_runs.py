@@ -65,6 +65,24 @@ def test_gradient_norms_are_freed_of_the_fp16_loss_scale():
     assert ranks.run(2, scaled_gradients)[0] == pytest.approx(float(model.embed.weight.grad.norm()), rel=0.02)
 
 
+def strong_decay():
+    job = Job("zero0", bf16=True, plan=lambda model: models.plan_of(model, lr=0.5))
+    return dg.verify(job.plan, job.model, job.optimizer)
+
+
+def test_the_step_that_stage_0_takes_while_it_starts_is_no_alarm():
+    assert "settle at the first step" in str(ranks.same(ranks.run(2, strong_decay)))
+
+
+def hand_placed():
+    model = nn.PReLU(init=3.0 + dist.get_rank())
+    return dg.group_stats(dg.Plan(dg.Catalog.of(model), lr=1), model, local=dg.where())
+
+
+def test_norms_count_every_ranks_local_tensors():
+    assert ranks.same(ranks.run(2, hand_placed)) == {"weight_norm/default": 5}
+
+
 def batch_norm():
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5))
     plan = dg.Plan(dg.Catalog.of(model), lr=0.1)

@@ -77,6 +77,7 @@ SCHEDULERS = {
     "cosine to 0": (lambda o: lr_scheduler.CosineAnnealingLR(o, 10), 10, None),
     "floor": (lambda o: lr_scheduler.CosineAnnealingLR(o, 10, eta_min=1e-3), 5, "lr-bent"),
     "on the floor": (lambda o: lr_scheduler.CosineAnnealingLR(o, 10, eta_min=1e-3), 10, "lr-bent"),
+    "one rate for all": (lambda o: lr_scheduler.LambdaLR(o, [lambda _: 1.5, *[lambda _: 0.75] * 2]), 1, "lr-flattened"),
     "one cycle": (lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10), 0, "lr-flattened"),
     "one cycle by group": (lambda o: lr_scheduler.OneCycleLR(o, [0.05, 0.1, 0.1], total_steps=10), 4, None),
     "one group sped up": (lambda o: lr_scheduler.LambdaLR(o, [lambda _: 1, lambda _: 3, lambda _: 1]), 1, "lr-differs"),
@@ -128,6 +129,23 @@ def test_an_excluded_tensor_in_the_optimizer():
     assert dg.verify(models.plan_of(model), model, optimizer).findings == ()
     (found,) = raised(models.plan_of(model, dg.where("norm.bias").exclude()), model, optimizer).findings
     assert (found.code, found.names) == ("param-excluded", ("norm.bias",))
+
+
+def test_gradients_piling_up_in_an_excluded_tensor_are_a_warning():
+    model = models.tiny()
+    plan = models.plan_of(model, dg.where("norm.bias").exclude())
+    optimizer = models.adamw(plan.groups(model))
+    model(models.batch(0)).backward()
+    optimizer.zero_grad()
+    (found,) = dg.verify(plan, model, optimizer, raise_on_error=False).findings
+    assert (found.code, found.severity, found.names) == ("excluded-gradient", "warning", ("norm.bias",))
+
+
+def test_rates_that_are_all_zero_are_not_passed_but_skipped():
+    model = models.tiny()
+    plan = models.plan_of(model)
+    optimizer = models.adamw([{**group, "lr": 0.0} for group in plan.groups(model)])
+    assert "ratios of the learning rates" in str(dg.verify(plan, model, optimizer))
 
 
 def test_an_option_that_the_optimizer_would_ignore_is_a_warning():
