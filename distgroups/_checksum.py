@@ -14,29 +14,41 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
+from torch.nn import functional
 
 from distgroups._pieces import Piece, Region, as_bytes
 
 MODULUS = 1 << 64
 _ROW = 256
-_ROW_BYTES = 4 * _ROW
-_BLOCK_BYTES = 8 << 20  # the most that is copied at once from a strided piece
+_BLOCK_BYTES = 4 << 20  # the most that is copied at once from a strided or misaligned piece
 _TABLE_ROWS = 1 << 14
+_PENDING_ROWS = 1 << 17  # row sums that may wait on the device
 # Rows converted to float64 at once: a CPU wants them in its cache, a GPU wants few launches.
-_CPU_ROWS, _GPU_ROWS = 512, 1 << 14
+_CPU_ROWS, _GPU_ROWS = 1 << 11, 1 << 14
 
 
 def checksums(pieces: Iterable[Piece]) -> list[int]:
-    """The checksum of each piece. The work is done on the piece's device, which is waited for once."""
+    """The checksum of each piece. Its bytes stay on their device; only one sum a row comes to the host."""
     kernels: dict[torch.device, _Kernel] = {}
-    totals = []
+    totals: list[int] = []
     for piece in pieces:
-        device = torch.device("cpu") if piece.data.device.type == "mps" else piece.data.device  # no float64
+        device = torch.device("cpu") if piece.data.is_mps else piece.data.device  # MPS has no float64
         if device not in kernels:
-            kernels[device] = _Kernel(device)
-        totals.append(kernels[device].total(piece))
-    return [int(total) % MODULUS for total in totals]
+            kernels[device] = _Kernel(device, totals)
+        totals.append(0)
+        size = piece.data.element_size()
+        in_place = piece.data.is_contiguous() and (
+            piece.region.is_whole or piece.region.run_length == piece.region.numel
+        )
+        for block in [piece] if in_place else piece.blocks(_BLOCK_BYTES // size):
+            if block.region.numel:
+                start, data = _as_run(block)
+                kernels[device].add_bytes(data, start * size)
+    for kernel in kernels.values():
+        kernel.flush()
+    return [total % MODULUS for total in totals]
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,51 +71,68 @@ def finish(checksum: int, dtype: str, shape: Sequence[int]) -> str:
 
 
 class _Kernel:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.primes = torch.tensor(_primes(), dtype=torch.float64, device=device)
-        rows = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
-        self.scratch = torch.empty(rows, _ROW, dtype=torch.float64, device=device)
-        self.row_sums = torch.empty(_TABLE_ROWS, dtype=torch.float64, device=device)
+    """Adds to the last of `totals`. Pieces share the scratch rows, so a small tensor costs little but its copy."""
 
-    def total(self, piece: Piece) -> torch.Tensor:
-        total = torch.zeros((), dtype=torch.int64, device=self.device)
-        size = piece.data.element_size()
-        in_place = piece.data.is_contiguous() and piece.region.run_length == piece.region.numel
-        for block in [piece] if in_place else piece.blocks(_BLOCK_BYTES // size):
-            if block.region.numel:
-                start, data = _as_run(block)
-                self._add_bytes(total, data.to(self.device), start * size)
-        return total
+    def __init__(self, device: torch.device, totals: list[int]) -> None:
+        self._totals = totals
+        self._primes = torch.tensor(_primes(), dtype=torch.float64, device=device)
+        self._capacity = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+        self._scratch = torch.empty(self._capacity * _ROW, dtype=torch.float64, device=device)
+        self._used = 0
+        self._sums: list[torch.Tensor] = []
+        self._spans: list[tuple[int, int, int]] = []  # for the rows so far: whose, from which row, how many
 
-    def _add_bytes(self, total: torch.Tensor, data: torch.Tensor, start: int) -> None:
-        while len(data):
-            row, lead = divmod(start, _ROW_BYTES)
-            room = (_TABLE_ROWS - row % _TABLE_ROWS) * _ROW_BYTES
-            if lead or len(data) < _ROW_BYTES:  # part of a row: the rest of it counts as zeros
-                taken = min(len(data), _ROW_BYTES - lead)
-                rows = data.new_zeros(_ROW_BYTES)
-                rows[lead : lead + taken] = data[:taken]
-            else:
-                taken = min(len(data) - len(data) % _ROW_BYTES, room)
-                rows = data[:taken]
-                if rows.storage_offset() % 4 or rows.data_ptr() % 4:
-                    rows = rows.clone()
-            self._add_rows(total, rows.view(torch.int32).view(-1, _ROW), row)
-            data, start = data[taken:], start + taken
+    def add_bytes(self, data: torch.Tensor, start: int) -> None:
+        size = data.shape[0]
+        head = min(size, -start % 4)
+        end = size - (size - head) % 4
+        for low, high in ((0, head), (end, size)):
+            if low < high:  # part of a word: the rest of it counts as zeros
+                lead = (start + low) % 4
+                word = functional.pad(data[low:high], (lead, 4 - lead - (high - low)))
+                self._add_words(word.view(torch.int32), (start + low) // 4)
+        aligned = (data.storage_offset() + head) % 4 == (data.data_ptr() + head) % 4 == 0
+        for low in range(head, end, size if aligned else _BLOCK_BYTES):
+            whole = data[low:end] if aligned else data[low : min(end, low + _BLOCK_BYTES)].clone()
+            self._add_words(whole.view(torch.int32), (start + low) // 4)
 
-    def _add_rows(self, total: torch.Tensor, words: torch.Tensor, first: int) -> None:
-        sums, step = self.row_sums[: len(words)], len(self.scratch)
-        for some, out in zip(words.split(step), sums.split(step), strict=True):
-            scratch = self.scratch if len(some) == step else self.scratch[: len(some)]
-            torch.mv(scratch.copy_(some), self.primes, out=out)
-        table, offset = divmod(first, _TABLE_ROWS)
-        total += sums.long().mul_(_row_weights(table, self.device)[offset : offset + len(sums)]).sum()
+    def _add_words(self, words: torch.Tensor, start: int) -> None:
+        done, count = 0, words.shape[0]
+        while done < count:
+            row, lead = divmod(start + done, _ROW)
+            room = min(self._capacity - self._used, _TABLE_ROWS - row % _TABLE_ROWS)
+            taken = min(count - done, room * _ROW - lead)
+            rows, at = -(-(lead + taken) // _ROW), self._used * _ROW
+            for low, high in ((at, at + lead), (at + lead + taken, at + rows * _ROW)):
+                if low < high:
+                    self._scratch[low:high].zero_()
+            self._scratch[at + lead : at + lead + taken].copy_(words[done : done + taken])
+            self._spans.append((len(self._totals) - 1, row, rows))
+            self._used, done = self._used + rows, done + taken
+            if self._used == self._capacity:
+                self._sum_rows()
+                if len(self._sums) * self._capacity >= _PENDING_ROWS:
+                    self.flush()
+
+    def _sum_rows(self) -> None:
+        self._sums.append(torch.mv(self._scratch[: self._used * _ROW].view(self._used, _ROW), self._primes))
+        self._used = 0
+
+    def flush(self) -> None:
+        self._sum_rows()
+        sums, at = torch.cat(self._sums).long().cpu().numpy().view(np.uint64), 0
+        for owner, row, rows in self._spans:
+            table, offset = divmod(row, _TABLE_ROWS)
+            self._totals[owner] += int(sums[at : at + rows].dot(_row_weights(table)[offset : offset + rows]))
+            at += rows
+        self._sums, self._spans = [], []
 
 
 def _as_run(block: Piece) -> tuple[int, torch.Tensor]:
     """A block as one run of bytes, and its first element's index. Other ranks' columns become zeros."""
     frame, offsets, sizes = block.region
+    if block.region.is_whole:
+        return 0, as_bytes(block.data)
     if block.region.run_length == block.region.numel:
         return next(block.region.run_starts()), as_bytes(block.data)
     dim = next(dim for dim, size in enumerate(sizes) if size > 1) + 1
@@ -124,10 +153,11 @@ def _primes() -> list[int]:
 
 
 @functools.lru_cache(maxsize=32)
-def _row_weights(table: int, device: torch.device) -> torch.Tensor:
-    """SplitMix64's outputs from seed 0, one a row, made odd. int64 wraps as uint64 would."""
-    z = torch.arange(table * _TABLE_ROWS + 1, (table + 1) * _TABLE_ROWS + 1, device=device)
-    z = z * (0x9E3779B97F4A7C15 - MODULUS)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9 - MODULUS), (27, 0x94D049BB133111EB - MODULUS), (31, 1)):
-        z = (z ^ ((z >> shift) & ((1 << (64 - shift)) - 1))) * factor
-    return z | 1
+def _row_weights(table: int) -> np.ndarray:
+    """SplitMix64's outputs from seed 0, one a row, made odd."""
+    z = np.arange(table * _TABLE_ROWS + 1, (table + 1) * _TABLE_ROWS + 1, dtype=np.uint64) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
+    return z | np.uint64(1)

@@ -42,7 +42,8 @@ for step in range(done + 1, last + 1):
             scheduler.step()
             optimizer.zero_grad()
     if step % args.every == 0 or step == last:
+        mean_loss = accelerator.reduce(loss.detach(), "mean")
         dg.verify(plan, model, optimizer)
         dg.save(plan, model, args.output, optimizer, scheduler=scheduler, extra={"step": step})
-        accelerator.print(f"step {step}: loss {accelerator.reduce(loss.detach(), 'mean'):.3f}, verified and saved")
+        accelerator.print(f"step {step}: loss {mean_loss:.3f}, verified and saved")
 accelerator.end_training()

@@ -82,8 +82,17 @@ def test_a_piece_far_into_a_large_tensor(start):
 
 
 def test_a_piece_longer_than_the_scratch_space():
-    tensor, data = random_tensor((600_000,), torch.uint8)
+    tensor, data = random_tensor((2_200_000,), torch.uint8)
     assert whole(tensor) == reference(data)
+
+
+def test_many_pieces_through_small_buffers(monkeypatch):
+    for name, size in (("_CPU_ROWS", 3), ("_PENDING_ROWS", 6), ("_BLOCK_BYTES", 1000)):
+        monkeypatch.setattr(_checksum, name, size)
+    tensor, data = random_tensor((9000,), torch.uint8)
+    spans = [(start, start + length) for start in (0, 1, 1022) for length in (0, 1, 2, 7, 1024, 7001)]
+    pieces = [Piece(Region.flat(9000, a, b - a), tensor[a:b].clone()) for a, b in spans]
+    assert checksums(pieces) == [reference(data[a:b], a) for a, b in spans]
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])

@@ -114,10 +114,7 @@ class DeepSpeed(Adapter):
         return None if self.engine is None else self.engine.optimizer
 
     @property
-    @reads("deepspeed")
     def loss_scale(self) -> float:
-        if self.engine is None or not self.engine.fp16_enabled():
-            return 1.0
         return zero_optimizer.loss_scale(self.optimizer)
 
     @property

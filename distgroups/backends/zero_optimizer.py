@@ -123,6 +123,7 @@ def gradients(optimizer: Any) -> dict[int, Piece] | None:
 
 @reads("deepspeed")
 def loss_scale(optimizer: Any) -> float:
-    if kind_of(optimizer) in ("fused", "unfused"):
+    kind = kind_of(optimizer)
+    if kind in ("fused", "unfused"):  # older releases scale bf16 here too
         return float(getattr(optimizer, "loss_scale_config", optimizer).cur_scale)
-    return float(optimizer.loss_scale)
+    return float(optimizer.loss_scale) if kind in ("stage12", "stage3") else 1.0

@@ -46,8 +46,13 @@ def digest(
             raise CheckpointError(f"{source.title} holds two different values for the tied {name_list(split)}.")
         return {name: found[keys[0]] for name, keys in match.keys.items()}
     ranks, model = Ranks("digest", group, timeout), model_or_checkpoint_path
-    items = ranks.together(lambda: live_items(catalog, LiveModel(model), ranks), same=describe)
-    return digests_of(items, ranks, LiveModel(model).accelerator)
+
+    def look() -> tuple[LiveModel, list[Item]]:
+        live = LiveModel(model)
+        return live, live_items(catalog, live, ranks)
+
+    live, items = ranks.together(look, same=lambda seen: describe(seen[1]))
+    return digests_of(items, ranks, live.accelerator)
 
 
 def stored_digests(source: Source, keys: Iterable[str]) -> dict[str, str]:

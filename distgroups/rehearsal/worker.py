@@ -43,7 +43,6 @@ def run(folder: Path) -> None:
         "report": json.loads(report.to_json()),
     }
     (folder / f"result-{accelerator.process_index}.json").write_text(json.dumps(result))
-    dist.barrier()
     dist.destroy_process_group()
 
 

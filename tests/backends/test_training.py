@@ -36,7 +36,7 @@ def test_five_steps_match_one_process(backend, variant):
     if variant == "lora" and "tp" in backend:
         kwargs["make"] = lora_beside_tensor_parallelism
     if (variant, backend) == ("lora", "fsdp1_NO_SHARD"):  # torch itself fails there on a frozen tie
-        kwargs["make"] = functools.partial(models.lora, tied=False)
+        kwargs["make"] = functools.partial(models.lora, seed=1, tied=False)
     expected = models.reference(kwargs.get("make", models.tiny), scheduled=kwargs.get("scheduled", False))
     for weights in ranks.run(WORLDS[backend], train, backend, **kwargs):
         assert models.distance(weights, expected) < 5e-6
