@@ -51,6 +51,7 @@ def load(
     scheduler: Any = None,
     strict: bool = True,
     options: group_options.Winner = "auto",
+    check_digests: bool = True,
     group: dist.ProcessGroup | None = None,
     timeout: float = TIMEOUT,
 ) -> LoadResult:
@@ -65,6 +66,7 @@ def load(
         strict: If False, missing and unexpected names are returned instead of refused.
         options: Whose group options win. With "auto" the checkpoint's do, except those that the plan has
             changed since the save; pass the plan to both calls for that to be known exactly.
+        check_digests: If False, skip the pass that reads everything once to compare it with the saved digests.
     """
     ranks = Ranks("load", group, timeout)
 
@@ -73,6 +75,7 @@ def load(
             raise ConfigError(f'options is "auto", "checkpoint" or "optimizer", not {options!r}.')
         job = _Load(catalog, model, optimizer, ranks)
         source = open_checkpoint(path)
+        job.check_digests = check_digests
         job.add_weights(source, strict)
         job.add_schedulers(source, scheduler)
         if optimizer is not None:
@@ -115,6 +118,8 @@ def _run(prepare: Callable[[], _Load], ranks: Ranks) -> LoadResult:
 
 
 class _Load:
+    check_digests = True
+
     def __init__(self, subject: Catalog | Plan, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
         self._catalog, self._plan = catalog_of(subject), subject if isinstance(subject, Plan) else None
         self._live, self._ranks = LiveModel(model), ranks
@@ -200,7 +205,7 @@ class _Load:
         stored = [
             (key, source.tensors[key].shape, dtype_name(source.tensors[key].dtype)) for source, key in self._checks
         ]
-        return stored, (self.source.manifest or {}).get("id")
+        return stored, self.check_digests, (self.source.manifest or {}).get("id")
 
     def _by_source(self, wanted: Mapping[tuple[Source, str], Any], what: str, size: Callable[[Any], int]) -> Any:
         """Yield each wanted tensor with what is wanted of it. Weights come before master copies."""
@@ -218,7 +223,8 @@ class _Load:
         needed = {
             (source, key): piece
             for (source, key), piece in self._checks.items()
-            if piece.region.numel and (key in source.digests or key in twins or (several and piece.is_replicated))
+            if piece.region.numel
+            and (key in twins or (self.check_digests and (key in source.digests or (several and piece.is_replicated))))
         }
         self._sums: dict[tuple[Source, str], int] = {}
         read = defaultdict(list)
@@ -244,7 +250,8 @@ class _Load:
             found[source, key] = finish(checksum, dtype_name(dtype), shape)
             uncovered += [key] * (count != math.prod(shape))
         require_coverage(uncovered)
-        if damaged := [key for (source, key), digest in found.items() if source.digests.get(key, digest) != digest]:
+        damaged = [key for (source, key), digest in found.items() if source.digests.get(key, digest) != digest]
+        if damaged and self.check_digests:
             raise CheckpointError(
                 f"{name_list(damaged)} in {self.source.title} do not match the digests that were saved with them. "
                 "The files were damaged or edited; use another copy. Nothing was loaded."

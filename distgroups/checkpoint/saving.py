@@ -7,6 +7,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -175,11 +176,15 @@ def _write(folder: Path, files: list[TensorFile], ranks: Ranks) -> None:
             f"The files that rank {ranks.members[0]} created in {folder} are not visible. Every rank writes its own "
             "pieces, so the folder must be on a file system that all nodes share."
         )
-    total = sum(item.piece.data.nbytes for file in files for item in file.items if item.piece is not None)
+    total = sum(piece.data.nbytes for file in files for _, piece in file.mine)
     progress = Progress(f"saving {folder}", total, ranks.is_first)
-    with _writing(folder):
-        for file in files:
+    with _writing(folder), ThreadPoolExecutor(4) as pool:
+        syncs = []
+        for file in (file for file in files if file.mine):
             file.write(progress.advance)
+            syncs.append(pool.submit(file.sync))  # the disk takes this file while the next is written
+        for sync in syncs:
+            sync.result()
 
 
 def _read_back(folder: Path, files: list[TensorFile], digests: Mapping[str, str], ranks: Ranks) -> None:

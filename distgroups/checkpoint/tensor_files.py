@@ -62,6 +62,7 @@ class TensorFile:
     def __init__(self, path: Path, items: Sequence[Item], save_id: str) -> None:
         self.path = path
         self.items = sorted(items, key=lambda item: -item.dtype.itemsize)  # so that each starts aligned
+        self.mine = [(item, item.piece) for item in self.items if item.piece is not None and item.piece.region.numel]
         header: dict[str, object] = {"__metadata__": {"format": "pt", "distgroups": save_id}}
         starts, end = {}, 0
         for item in self.items:
@@ -81,16 +82,12 @@ class TensorFile:
         with open(self.path, "xb") as file:
             file.write(self._header)
             file.truncate(self._size)
-            file.flush()
-            os.fsync(file.fileno())
+        self.sync()
 
     def write(self, advance: Callable[[int], None]) -> None:
-        """Write this rank's pieces, a block at a time."""
-        mine = [(item, item.piece) for item in self.items if item.piece is not None and item.piece.region.numel]
-        if not mine:
-            return
+        """Write this rank's pieces, a block at a time. They are durable only after `sync`."""
         with open(self.path, "r+b") as file:
-            for item, piece in mine:
+            for item, piece in self.mine:
                 size = item.dtype.itemsize
                 for block in piece.blocks(_BLOCK_BYTES // size):
                     runs = as_bytes(block.data).cpu().numpy().reshape(-1, block.region.run_length * size)
@@ -98,7 +95,9 @@ class TensorFile:
                         file.seek(self._starts[item.key] + start * size)
                         file.write(run.data)
                     advance(runs.size)
-            file.flush()
+
+    def sync(self) -> None:
+        with open(self.path, "r+b") as file:
             os.fsync(file.fileno())
 
     def read_back(self, item: Item) -> int:

@@ -1,6 +1,8 @@
 """Saving and loading 1.1 GB of fp32 weights on two ranks, beside each backend's way to one whole checkpoint."""
 
+import functools
 import itertools
+import os
 import tempfile
 from pathlib import Path
 
@@ -71,8 +73,12 @@ def measure(backend, root):
     ]
     dist.all_reduce(memory := torch.tensor(memory), dist.ReduceOp.MAX)
     peer_save, *peer_loads = (deepspeed_peers if backend == "zero3" else dcp_peers)(job, fresh)
-    saves = race({"ours": save, "peer": peer_save}, 3)
-    loads = race({"ours": lambda: dg.load(job.catalog, job.model, root / "kept"), **dict(enumerate(peer_loads))}, 3)
+    # A save of ours is on the disk when it returns, and a peer's may still be in the page cache.
+    saves = race(
+        {"ours": save, "peer": peer_save, "flushed": lambda: (peer_save(), dist.barrier(), os.sync())}, 3, os.sync
+    )
+    load = functools.partial(dg.load, job.catalog, job.model, root / "kept")
+    loads = race({"ours": load, "unchecked": lambda: load(check_digests=False), **dict(enumerate(peer_loads))}, 7)
     return sum(4 * entry.numel for entry in job.catalog), memory.tolist(), saves, loads
 
 
@@ -89,8 +95,9 @@ if __name__ == "__main__":
             size, memory, saves, loads = on_ranks(2, measure, backend, Path(folder))
         print(f"{backend}, {size / 1e9:.2f} GB in files of {FILE_BYTES / 1e6:.0f} MB")
         print(f"  extra memory on a rank: {memory[0]:.0f} MB to save, {memory[1]:.0f} MB to load")
-        print(
-            f"  save {saves['ours']:.2f} s; {saver} {saves['peer']:.2f} s: {saves['peer'] / saves['ours']:.2f}x as fast"
-        )
-        for at, loader in enumerate(loaders):
-            print(f"  load {loads['ours']:.2f} s; {loader} {loads[at]:.2f} s: {loads[at] / loads['ours']:.2f}x as fast")
+        print(f"  save: {saves['ours']:.2f} s. Load: {loads['ours']:.2f} s, or {loads['unchecked']:.2f} s unchecked")
+        for key, peer in (("peer", saver), ("flushed", "the same, flushed to the disk")):
+            print(f"  {peer}: {saves[key]:.2f} s; ours is {saves[key] / saves['ours']:.2f}x as fast")
+        for at, peer in enumerate(loaders):
+            ratios = loads[at] / loads["ours"], loads[at] / loads["unchecked"]
+            print(f"  {peer}: {loads[at]:.2f} s; ours is {ratios[0]:.2f}x as fast, or {ratios[1]:.2f}x unchecked")

@@ -32,9 +32,9 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def race(contestants, rounds):
+def race(contestants, rounds, between=lambda: None):
     """The median seconds of each, taking turns so that a busy moment hits all alike. The first round is dropped."""
-    times = [{name: seconds(work) for name, work in contestants.items()} for _ in range(rounds + 1)][1:]
+    times = [{name: between() or seconds(work) for name, work in contestants.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(one[name] for one in times) for name in contestants}
 
 

@@ -284,6 +284,14 @@ def test_a_shared_buffer_that_a_cast_split_is_loaded_into_both_copies(tmp_path):
         dg.save(catalog, model, tmp_path)
 
 
+def test_the_digests_can_be_passed_over(tmp_path):
+    model = nn.PReLU(init=0.5)
+    dg.save(dg.Catalog.of(model), model, tmp_path)
+    edit("model.safetensors", lambda data: data[:-4] + bytes(4))(tmp_path)
+    dg.load(dg.Catalog.of(model), model, tmp_path, check_digests=False)
+    assert model.weight == 0
+
+
 def test_a_pickle_is_never_opened(tmp_path):
     torch.save(values(), tmp_path / "pytorch_model.bin")
     for path in (tmp_path, tmp_path / "pytorch_model.bin"):
