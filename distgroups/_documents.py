@@ -53,18 +53,24 @@ def read_document(path: str | os.PathLike[str], error: type[DistgroupsError], di
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES // 1024} KiB")
+        if not data.strip():
+            raise ValueError("it is empty")
         if dialect or Path(path).suffix.lower() == ".json":
             return (dialect or json).loads(data.decode("utf-8-sig"), object_pairs_hook=_unique)
         loader = _Loader(data)
         node = loader.get_single_node()
         if node is None:
-            raise ValueError("it is empty")
+            raise ValueError("it holds only comments")
         _inspect(node)
         return loader.construct_document(node)
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from cause
     except (UnicodeError, yaml.reader.ReaderError) as cause:
         raise error(f"Cannot read {path}: {cause}. Save it as UTF-8 text.") from cause
+    except json.JSONDecodeError as cause:
+        raise error(
+            f"Cannot read {path}: it is not valid JSON, which has no comments or trailing commas. {cause}."
+        ) from cause
     except (ValueError, RecursionError, yaml.YAMLError) as cause:
         hint = ' A glob that starts with * needs quotes: "*.bias".' if "alias" in str(cause)[:60] else ""
         raise error(f"Cannot read {path}: {cause}.{hint}".replace('in "<byte string>", ', "at ")) from cause

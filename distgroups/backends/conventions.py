@@ -15,7 +15,7 @@ from distgroups.backends.live import LiveModel
 
 # unit-scaling's, S4's and Mamba's attributes on a tensor.
 _TAG_ATTRIBUTES = frozenset({"mup_type", "mup_scaling_depth", "_optim", "_no_weight_decay"})
-_NEEDS_SHAPES = re.compile(r"muon|adafactor|shampoo|soap|lamb|lars|lbfgs|galore", re.IGNORECASE)
+_NEEDS_MATRICES = re.compile(r"muon|adafactor|shampoo|soap|lamb|lars|lbfgs|galore", re.IGNORECASE)
 
 
 def attribute_tags(tensor: torch.Tensor) -> dict[str, Any]:
@@ -29,9 +29,9 @@ def allow_fast_optimizers(cls: type) -> None:
         importlib.import_module(name)._foreach_supported_types.append(cls)
 
 
-def needs_shapes(optimizer: type) -> bool:
+def needs_matrices(optimizer: type) -> bool:
     """Whether an optimizer's update of an element depends on the shape or the norm of its tensor."""
-    return any(_NEEDS_SHAPES.search(cls.__name__) for cls in optimizer.__mro__)
+    return any(_NEEDS_MATRICES.search(cls.__name__) for cls in optimizer.__mro__)
 
 
 def marked(module: Any, marker: str) -> Any:

@@ -72,7 +72,6 @@ NUMBERED_SIDES = (
 )
 
 ROUTER = re.compile(r"^(gate|router|wg|gating|shared_expert_gate)$")
-EXPERTS = _word("experts")
 PROJECTION = re.compile(r"proj|^w\d|^v\d|^weight$")
 BIAS = re.compile(r"(^|_)bias(es)?(_|$)|^(beta|b)$")
 WEIGHT = re.compile(r"(^|_)(weights?|kernel)(_|$)")

@@ -76,8 +76,11 @@ def read(path: str | os.PathLike[str], catalog: Catalog) -> tuple[Catalog, list[
     with _at(str(path)):
         if isinstance(data, dict):
             if data.get("version") != FORMAT_VERSION or data["version"] is True:
-                newer = "A newer version needs a newer distgroups. " if data.get("version") else ""
-                raise PlanError(f"version: {newer}Start the file with `version: {FORMAT_VERSION}`.")
+                newer = type(data.get("version")) is int and data["version"] > FORMAT_VERSION
+                remedy = (
+                    "It needs a newer distgroups" if newer else f"Write `version: {FORMAT_VERSION}`, without quotes"
+                )
+                raise PlanError(f"version is {data.get('version')!r}. {remedy}.")
             data = {key: value for key, value in data.items() if value is not None}  # a section all commented out
         file = _validate(_File, data, "")
         for option, value in file.defaults.items():

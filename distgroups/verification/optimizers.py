@@ -59,7 +59,7 @@ def check_excluded(plan: Plan, live: LiveModel) -> Iterator[Fault]:
 
 def check_suitability(live: LiveModel, names: Names, optimizer: LiveOptimizer) -> Iterator[Fault]:
     kind = type(optimizer.inner)
-    needs_shapes = conventions.needs_shapes(kind)
+    needs_matrices = conventions.needs_matrices(kind)
     families = defaultdict(set)
     slots = [slot for slot in optimizer.slots if id(slot.param) in names]
     for slot in slots:
@@ -70,7 +70,7 @@ def check_suitability(live: LiveModel, names: Names, optimizer: LiveOptimizer) -
         batched = (
             group.get("fused") or group.get("foreach") or (group.get("foreach", 0) is None and not slot.key.is_cpu)
         )
-        if needs_shapes and (optimizer.flat or live.is_flat(slot.param)):
+        if needs_matrices and (optimizer.flat or live.is_flat(slot.param)):
             yield Fault("optimizer-unsuited", (names[id(slot.param)],), f"{kind.__name__} is given flat shards")
         elif batched and len(families[slot.group]) > 1 and live.backend(slot.param)[:4] != "zero":
             mixed = f"group {_title(optimizer, slot.group)} mixes Tensors and DTensors, or meshes"

@@ -82,6 +82,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         ("", "empty"),
         ("- a", "expected a mapping"),
         ("defaults: {lr: 1}", "version: 1"),
+        ("version: '1'", "without quotes"),
         ("version: 2", "newer distgroups"),
         (HEAD + "rule: []", "rule: unknown key. Did you mean rules"),
         (HEAD + "rules: [{where: {rol: head}, exclude: true}]", "rules[0].where.rol: unknown key. Did you mean role"),
@@ -128,7 +129,9 @@ def test_a_mistake_names_its_place(text, said, tmp_path):
     assert said in str(caught.value)
 
 
-def test_json_refuses_duplicate_keys_too(tmp_path):
+def test_json_refuses_duplicate_keys_and_comments(tmp_path):
+    with pytest.raises(dg.PlanError, match="not valid JSON"):
+        read(tmp_path, "// mine\n{}", "r.json")
     with pytest.raises(dg.PlanError, match="twice"):
         read(tmp_path, '{"version": 1, "defaults": {"lr": 1, "lr": 2}}', "r.json")
 
