@@ -115,6 +115,16 @@ class PlanCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._trainer
+        if (
+            state.global_step
+            and trainer.is_fsdp_enabled
+            and "betas" in trainer.optimizer.defaults
+            and not trainer.optimizer.state
+        ):
+            warn(
+                "Trainer has resumed without Adam's moments. accelerate 1.11 drops them from a sharded "
+                "FSDP2 checkpoint."
+            )
         self._monitor = Monitor(
             self._plan, trainer.model_wrapped, [trainer.optimizer], self._every, lambda: state.global_step
         )

@@ -20,10 +20,10 @@ FAULTS = [
         "deepspeed",
         "0.18.2",
         "ZeRO-3 sometimes trains to garbage",
-        r"(five_steps|clean_run|bit_for_bit).*\[zero(3|_init)",
+        r"(match|trains?_|clean_run|bit_for_bit|reaches).*zero(3|_init)|newly_unfrozen",
     ),
     ("deepspeed", "0.18.2", "ZeRO-3 fails on a compiled module", r"compile_and_activation.*zero3"),
-    ("deepspeed", "0.18.2", "stage 0 in bf16 keeps old gradients", r"bit_for_bit\[zero0\]"),
+    ("deepspeed", "0.18.2", "stage 0 in bf16 keeps old gradients", r"bit_for_bit\[zero0\]|clean_run.*zero0-bf16"),
     (
         "deepspeed",
         "0.18.2",
@@ -31,6 +31,8 @@ FAULTS = [
         r"(clean_run|bit_for_bit|behind).*zero1_fp32_grads",
     ),
     ("deepspeed", "0.18.2", "WarmupCosineLR starts only the first group at 0", r"scheduler_blocks.*cosine"),
+    ("accelerate", "1.11.", "a sharded FSDP checkpoint does not give its state back", r"and_resumes\[fsdp"),
+    ("transformers", "4.57.", "Trainer cannot resume DDP on CPU ranks", r"and_resumes\[ddp"),
 ]
 
 
