@@ -31,7 +31,7 @@ def counts(**values: Any) -> None:
 def require_plan(plan: Plan, backend: str) -> None:
     """Refuse a plan that the backend cannot run."""
     if not isinstance(plan, Plan):
-        raise ConfigError(f"The first argument is a Plan, not a {type(plan).__name__}.")
+        raise ConfigError(f"plan must be a Plan, not {plan!r:.60}. Check the order of the arguments.")
     if backend not in ("ddp", "fsdp2", "hsdp") and any(group.options.get(LABEL) == "muon" for group in plan.layout):
         raise BackendError(MUON_ON_FLAT_SHARDS)
 

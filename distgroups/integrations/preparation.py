@@ -43,14 +43,14 @@ def prepare(
         scheduler: A function of the optimizer.
         verify: Whether to run `distgroups.verify` before and after wrapping.
     """
+    deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
+    require_plan(plan, "zero" if deepspeed else "ddp")
     makers: Mapping[Any, Factory] = optimizer if isinstance(optimizer, Mapping) else {None: optimizer}
     if not all(map(callable, makers.values())) or not (scheduler is None or callable(scheduler)):
         raise ConfigError(
             "prepare builds the optimizer and the scheduler itself, since some backends need that done after wrapping. "
             "Pass torch.optim.AdamW, not an instance, and `lambda optimizer: ...` for the scheduler."
         )
-    deepspeed, fsdp = accelerator.state.deepspeed_plugin, getattr(accelerator.state, "fsdp_plugin", None)
-    require_plan(plan, "zero" if deepspeed else "ddp")
     if verify:  # not the values: DDP and DeepSpeed are about to broadcast them
         verification.verify(plan, model, values=False, timeout=timeout)
 

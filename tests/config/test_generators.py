@@ -94,6 +94,7 @@ def test_a_class_that_would_split_a_tie_is_not_wrapped():
         (lambda: dg.deepspeed_config(PLAN, stage=2, micro_batch_size=0), "whole number"),
         (lambda: dg.deepspeed_config(PLAN, stage=2, micro_batch_size=1, offload_parameters=True), "stage 3"),
         (lambda: dg.deepspeed_config(PLAN, stage=2, micro_batch_size=1, scheduler="cosine"), "total_steps"),
+        (lambda: dg.accelerate_config(PLAN.catalog, backend="ddp"), "must be a Plan"),
         (lambda: dg.accelerate_config(PLAN, backend="fsdp"), "Did you mean"),
         (lambda: dg.accelerate_config(PLAN, backend="hsdp", ranks=2), "two replicas"),
         (lambda: dg.accelerate_config(PLAN, backend="ddp", ranks=3, nodes=2), "multiple"),
