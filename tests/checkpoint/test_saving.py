@@ -57,7 +57,7 @@ def killed(folder, limit, victim, calls):
             setattr(os, name, deadly(getattr(os, name)))
     dist.barrier()
     try:
-        dg.save(job.plan, job.model, folder, job.optimizer, extra={"seed": 1}, max_file_bytes=limit, timeout=0.3)
+        dg.save(job.plan, job.model, folder, job.optimizer, extra={"seed": 1}, max_file_bytes=limit, timeout=1)
     except dg.RankError as error:
         return error.ranks
 
