@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
-import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends import LiveModel
 from distgroups.backends.process_groups import open_ranks
 from distgroups.base.arguments import require_choice
-from distgroups.base.errors import CheckpointError, warn
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import adapters, model_state, module_entries, nested_values
@@ -29,9 +26,8 @@ def digest(
     catalog: Catalog | Plan,
     model_or_checkpoint_path: nn.Module | Paths,
     *,
-    version: int | None = None,
+    version: int = 2,
     layout: Layout | None = None,
-    group: dist.ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> dict[str, str]:
     """A hex digest of each parameter and persistent buffer: the same for the same values, however sharded.
@@ -40,38 +36,22 @@ def digest(
     guard against accidents, not against someone who wants two tensors to collide.
 
     Args:
-        version: Pass 2. Version 1 cannot tell some simple tensors apart, and is the default only so that
-            digests which were stored with it still match.
+        version: Pass 1 only to compare with stored digests of that version. It cannot tell some simple tensors apart.
 
     Example:
         >>> dg.save(plan, model, "ckpt")
-        >>> dg.digest(plan, model, version=2) == dg.digest(plan, "ckpt", version=2)
+        >>> dg.digest(plan, model) == dg.digest(plan, "ckpt")
         True
     """
     catalog = catalog_of(catalog)
-    algorithm = choose_algorithm(version)
-    layout = resolve_layout(layout, group=group)
+    require_choice("version", version, ALGORITHMS)
+    algorithm = ALGORITHMS[version]
+    layout = resolve_layout(layout)
     if isinstance(model_or_checkpoint_path, nn.Module):
         ranks = open_ranks("digest", layout.group, timeout)
         return _digest_model(catalog, model_or_checkpoint_path, algorithm, layout, ranks)
     with Checkpoint.open(model_or_checkpoint_path) as checkpoint:
         return _digest_checkpoint(catalog, checkpoint, algorithm)
-
-
-def choose_algorithm(version: int | None) -> Algorithm:
-    if version is None:
-        _warn_once_of_default()
-        return ALGORITHMS[1]
-    require_choice("version", version, ALGORITHMS)
-    return ALGORITHMS[version]
-
-
-@functools.cache
-def _warn_once_of_default() -> None:
-    warn(
-        "No digest version was given, so it is version 1, which cannot tell some simple tensors apart. "
-        "Pass version=2 (--version 2), or version=1 to compare with digests that you have stored."
-    )
 
 
 def _digest_model(

@@ -158,9 +158,7 @@ def check(
 @app.command()
 def digest(
     checkpoint: Checkpoint,
-    version: Annotated[
-        int | None, typer.Option(min=1, max=2, help="Pass 2. The default is 1, for digests that you have stored.")
-    ] = None,
+    version: Annotated[int, typer.Option(min=1, max=2, help="Pass 1 to compare with stored digests of version 1.")] = 2,
     as_json: Json = False,
 ) -> None:
     """Print each tensor's digest, and check those that were saved."""

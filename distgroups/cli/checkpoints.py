@@ -11,15 +11,15 @@ from typing import Any
 from distgroups.base import text
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.comparison import Difference, compare
-from distgroups.checkpoint.digesting import choose_algorithm
 from distgroups.checkpoint.digests import stored_digests
 from distgroups.checkpoint.reading import Checkpoint
+from distgroups.sharding.checksum import ALGORITHMS
 
 _MAX_LINES = 20
 
 
-def digest(path: str, version: int | None, as_json: bool) -> int:
-    algorithm = choose_algorithm(version)
+def digest(path: str, version: int, as_json: bool) -> int:
+    algorithm = ALGORITHMS[version]
     with Checkpoint.open(path) as checkpoint:
         weights = checkpoint.weights
         digests = stored_digests(weights, weights.specs, algorithm)

@@ -208,7 +208,8 @@ def killed(folder, trainable_only, calls):
     if dist.get_rank() == 0:
         for name in ("replace", "unlink", "rmdir", "mkdir"):
             setattr(os, name, deadly(getattr(os, name)))
-        dg.save(plan_of(model), model, folder, extra={"seed": 1}, trainable_only=trainable_only, group=alone[0])
+        layout = dg.Layout(group=alone[0])
+        dg.save(plan_of(model), model, folder, extra={"seed": 1}, trainable_only=trainable_only, layout=layout)
 
 
 @pytest.mark.slow

@@ -201,11 +201,11 @@ def test_extra_state_that_needs_pickle_is_not_dropped_in_silence(tmp_path):
 def stages_in_turn(folder):
     groups, model = [dist.new_group([0]), dist.new_group([1])], models.tiny()
     if dist.get_rank() == 0:
-        dg.save(dg.Catalog.of(model), model, folder, group=groups[0])
+        dg.save(dg.Catalog.of(model), model, folder, layout=dg.Layout(group=groups[0]))
     dist.barrier()
     if dist.get_rank() == 1:
         with pytest.raises(dg.CheckpointError) as caught:
-            dg.save(dg.Catalog.of(model), model, folder, group=groups[1])
+            dg.save(dg.Catalog.of(model), model, folder, layout=dg.Layout(group=groups[1]))
         return str(caught.value)
 
 

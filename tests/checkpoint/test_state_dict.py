@@ -2,7 +2,6 @@
 
 import io
 import json
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import distgroups as dg
-from distgroups.checkpoint import digesting
 from tests.support import models, ranks
 from tests.support.jobs import Job
 
@@ -272,16 +270,13 @@ def test_a_permutation_that_version_1_cannot_see_is_caught(tmp_path):
         dg.load(catalog, model, tmp_path)
 
 
-def test_leaving_the_digests_version_out_gives_version_1_and_warns_once(tmp_path, cli):
-    model = nn.PReLU()
+def test_the_digests_version_is_2_unless_1_is_asked_for(tmp_path, cli):
+    model = with_buffer(torch.arange(1000.0).view(10, 100))
     catalog = dg.Catalog.of(model)
-    digesting._warn_once_of_default.cache_clear()
-    with pytest.warns(dg.DistgroupsWarning, match="version=2"):
-        assert dg.digest(catalog, model) == dg.digest(catalog, model, version=1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dg.save(catalog, model, tmp_path)
-        assert json.loads(cli("digest", tmp_path, "--json")[1]) == dg.digest(catalog, model)
+    dg.save(catalog, model, tmp_path)
+    assert dg.digest(catalog, model)["table"] == "5f61e16303dafbc7"  # as docs/digests.md has it
+    assert json.loads(cli("digest", tmp_path, "--json")[1])["table"] == "5f61e16303dafbc7"
+    assert json.loads(cli("digest", tmp_path, "--json", "--version", 1)[1])["table"] == "58c45d57f1713189"
     with pytest.raises(dg.ConfigError, match="version is one of 1, 2"):
         dg.digest(catalog, model, version=3)
 
