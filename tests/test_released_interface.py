@@ -1,86 +1,104 @@
-"""A program written against a release keeps working. Never regenerate a sample: add the next release's."""
+"""What a release's reference documents keeps working, but for the changelog's upgrade steps.
 
-import json
+Never regenerate a sample: add the next release's.
+"""
+
+import ast
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from scripts.docs import reference
 from tests.support import interface
 
-RELEASES = sorted((Path(__file__).parent / "samples" / "interface").glob("*.json"))
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+SAMPLES = sorted((Path(__file__).parent / "samples" / "interface").glob("*.txt"))
+RELEASED = sorted({line for sample in SAMPLES for line in sample.read_text().splitlines()})
+# Each of these has a step in the changelog.
+UPGRADED_NAMES = {"Plan.layout"}
+UPGRADED_ARGUMENTS = {
+    "verify": {"group", "stage", "shared", "local"},
+    "group_stats": {"group", "local"},
+    "save": {"group"},
+    "load": {"group"},
+    "update": {"group"},
+    "digest": {"group", "version"},
+}
 
 
-@pytest.fixture(scope="module")
-def current():
-    return json.loads(json.dumps(interface.describe()))
+class Call(NamedTuple):
+    positional: list[str]
+    defaults: dict[str, str | None]  # of every argument, None if it is required
+    variadic: set[str]
+
+    @classmethod
+    def parse(cls, line):
+        text = line[line.index("(") :].replace("<factory>", "...")
+        arguments = ast.parse(f"def call{text}: pass").body[0].args
+        positional = [one.arg for one in arguments.args]
+        values = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+        names = positional + [one.arg for one in arguments.kwonlyargs]
+        defaults = {name: value and ast.unparse(value) for name, value in zip(names, values, strict=True)}
+        variadic = {stars for stars, one in {"*": arguments.vararg, "**": arguments.kwarg}.items() if one}
+        return cls(positional, defaults, variadic)
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.stem)
-def released(request):
-    return json.loads(request.param.read_text())
-
-
-def waits_longer(parameter, new):
-    """The one default that has changed: a timeout of 120 seconds, which failed healthy jobs, is the process group's."""
-    is_old_timeout = parameter["name"] == "timeout" and parameter.get("default") == "120.0"
-    return is_old_timeout and {**parameter, "default": "None"} in new
-
-
-def breaks(old, new):
-    """The ways in which a call that fitted the old parameters would not fit the new, or would mean something else."""
-    old_names = {one["name"] for one in old}
-    found = [f"{one['name']} is gone or changed" for one in old if one not in new and not waits_longer(one, new)]
-    for one in new:
-        if one["name"] not in old_names and "default" not in one and not one["kind"].startswith("VAR_"):
-            found.append(f"{one['name']} is new and required")
-    old_order = [one["name"] for one in old if one["kind"] in POSITIONAL]
-    new_order = [one["name"] for one in new if one["kind"] in POSITIONAL]
-    if new_order[: len(old_order)] != old_order:
+def breaks(old, new, upgraded=()):
+    """The ways in which a call that fitted the old signature would not fit the new, or would mean something else."""
+    found = [f"{stars} is gone" for stars in old.variadic - new.variadic]
+    for name, default in old.defaults.items():
+        if name in upgraded:
+            continue
+        if name not in new.defaults:
+            found.append(f"{name} is gone")
+        elif default is not None and new.defaults[name] != default:
+            found.append(f"{name} has another default")
+    for name, default in new.defaults.items():
+        if default is None and name not in old.defaults:
+            found.append(f"{name} is new and required")
+    if new.positional[: len(old.positional)] != old.positional:
         found.append("the order has changed")
     return found
 
 
-def test_every_name_is_still_exported(released, current):
-    assert set(released["names"]) <= set(current["names"])
+def path_of(line):
+    return line.partition("(")[0]
 
 
-def test_every_function_takes_the_same_calls(released, current):
-    found = {name: breaks(old, current["functions"][name]) for name, old in released["functions"].items()}
-    assert {name: ways for name, ways in found.items() if ways} == {}
+@pytest.fixture(scope="module")
+def current():
+    """The page is written from the source, which it imports."""
+    return {path_of(line): line for line in interface.documented(reference.page())}
 
 
-def test_every_class_keeps_its_bases_fields_and_members(released, current):
-    for name, old in released["classes"].items():
-        new = current["classes"][name]
-        assert set(old["bases"]) <= set(new["bases"]), name
-        assert new["fields"][: len(old["fields"])] == old["fields"], name
-        assert old["members"].keys() <= new["members"].keys(), name
-        for member, parameters in old["members"].items():
-            if parameters is None:
-                assert new["members"][member] is None, f"{name}.{member}"
-            else:
-                assert breaks(parameters, new["members"][member]) == [], f"{name}.{member}"
+def test_every_name_is_still_documented(current):
+    assert set(map(path_of, RELEASED)) - UPGRADED_NAMES - current.keys() == set()
 
 
-def test_every_command_takes_the_same_arguments_and_flags(released, current):
-    for name, old in released["commands"].items():
-        new = current["commands"][name]
-        assert new["arguments"] == old["arguments"], name
-        assert {flag: new["options"].get(flag) for flag in old["options"]} == old["options"], name
-        added = [about for flag, about in new["options"].items() if flag not in old["options"]]
-        assert not any(about["required"] for about in added), name
+def test_every_call_still_fits(current):
+    calls = {path_of(line): Call.parse(line) for line in RELEASED if "(" in line}
+    assert calls["Catalog.of"] == Call(["model", "overrides"], {"model": None, "overrides": "None"}, set())
+    found = {
+        path: breaks(old, Call.parse(current[path]), UPGRADED_ARGUMENTS.get(path, ())) for path, old in calls.items()
+    }
+    assert {path: ways for path, ways in found.items() if ways} == {}
+
+
+def test_every_error_is_still_caught_by_the_base_class():
+    errors = [reference.resolve(line) for line in RELEASED if line.endswith("Error")]
+    assert [error for error in errors if reference.resolve("DistgroupsError") not in error.__mro__] == []
 
 
 @pytest.mark.parametrize(
     ("new", "expected"),
     [
-        (lambda a, b=1, *, c=2, d=3: None, []),
-        (lambda a, b=2, *, c=2: None, ["b is gone or changed"]),
-        (lambda a, b=1: None, ["c is gone or changed"]),
-        (lambda a, b=1, *, c=2, d: None, ["d is new and required"]),
-        (lambda a, z=0, b=1, *, c=2: None, ["the order has changed"]),
+        ("f(a=0, b=1, *, c=2, d=3, **more)", []),
+        ("f(a, b=2, *, c=2, **more)", ["b has another default"]),
+        ("f(a, b=1, **more)", ["c is gone"]),
+        ("f(a, b=1, *, c=2)", ["** is gone"]),
+        ("f(a, b=1, *, c=2, d, **more)", ["d is new and required"]),
+        ("f(a, z=0, b=1, *, c=2, **more)", ["the order has changed"]),
     ],
 )
 def test_a_break_is_seen(new, expected):
-    assert breaks(interface.parameters(lambda a, b=1, *, c=2: None), interface.parameters(new)) == expected
+    assert breaks(Call.parse("f(a, b=1, *, c=2, **more)"), Call.parse(new)) == expected
