@@ -49,20 +49,20 @@ def explain(entry: Entry, planned: Group | None, effects: Sequence[RuleEffect], 
     return "\n".join(lines)
 
 
-def summary(catalog: Catalog, layout: Sequence[Group], sources_of_groups: Sequence[Sources]) -> str:
+def summary(catalog: Catalog, planned_groups: Sequence[Group], sources_of_groups: Sequence[Sources]) -> str:
     """A table of 80 columns, and below it what the groups share and which rules made them."""
-    options = list(dict.fromkeys(option for planned in layout for option in planned.options))
-    shared = [option for option in options if option != "lr" and _is_uniform(layout, option)]
-    lines = [_table(catalog, layout, [option for option in options if option not in shared])]
+    options = list(dict.fromkeys(option for planned in planned_groups for option in planned.options))
+    shared = [option for option in options if option != "lr" and _is_uniform(planned_groups, option)]
+    lines = [_table(catalog, planned_groups, [option for option in options if option not in shared])]
     if shared:
-        settings = (f"{option}={text.format_value(layout[0].options[option])}" for option in shared)
+        settings = (f"{option}={text.format_value(planned_groups[0].options[option])}" for option in shared)
         lines.append(f"All groups: {', '.join(settings)}")
     for option in options:
         rules = dict.fromkeys(rule for found in sources_of_groups for rule in found.get(option, ()))
         rules.pop("default", None)
         if rules:
             lines.append(f"{option} from: {text.listing(list(rules), 4, '; ')}")
-    ungrouped = len(catalog) - sum(len(planned.names) for planned in layout)
+    ungrouped = len(catalog) - sum(len(planned.names) for planned in planned_groups)
     if ungrouped:
         frozen = sum(not entry.trainable for entry in catalog)
         lines.append(f"In no group: {frozen} frozen and {ungrouped - frozen} excluded tensors")
@@ -83,15 +83,15 @@ def _deciding(effects: Iterable[RuleEffect], option: str) -> list[RuleEffect]:
     return deciding
 
 
-def _is_uniform(layout: Sequence[Group], option: str) -> bool:
-    return len({planned.options.get(option) for planned in layout}) == 1
+def _is_uniform(planned_groups: Sequence[Group], option: str) -> bool:
+    return len({planned.options.get(option) for planned in planned_groups}) == 1
 
 
-def _table(catalog: Catalog, layout: Sequence[Group], options: list[str]) -> str:
+def _table(catalog: Catalog, planned_groups: Sequence[Group], options: list[str]) -> str:
     """Many groups that differ only in their numbers, as by layer, share a row."""
     similar: dict[str, list[Group]] = defaultdict(list)
-    for planned in layout:
-        pattern = _NUMBER_IN_ID.sub("*", planned.id) if len(layout) > _MAX_ROWS else planned.id
+    for planned in planned_groups:
+        pattern = _NUMBER_IN_ID.sub("*", planned.id) if len(planned_groups) > _MAX_ROWS else planned.id
         similar[pattern].append(planned)
     rows = []
     for pattern, groups in similar.items():

@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 class _OptionChanges(NamedTuple):
-    """All that the rules do to an entry's options. It does not depend on the defaults, and so nor does the layout."""
+    """All that the rules do to an entry's options. It does not depend on the defaults, and so nor do the groups."""
 
     sets: tuple[tuple[str, Any], ...]
     factors: tuple[tuple[str, float], ...]

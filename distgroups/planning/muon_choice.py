@@ -14,7 +14,7 @@ from distgroups.planning.selectors import where
 
 
 def plans_muon(plan: Plan | None) -> bool:
-    return plan is not None and any(planned.options.get(LABEL) == MUON_LABEL for planned in plan.layout)
+    return plan is not None and any(planned.options.get(LABEL) == MUON_LABEL for planned in plan.planned_groups)
 
 
 def differences(catalog: Catalog, plan: Plan | None, gets_muon: Mapping[str, bool]) -> Iterator[Problem]:

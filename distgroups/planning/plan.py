@@ -6,8 +6,8 @@ import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -19,13 +19,15 @@ from distgroups.catalog import Catalog, Entry
 from distgroups.catalog.catalog import bind
 from distgroups.catalog.entry import FrozenDict
 from distgroups.planning import display, options, recipe_file
-from distgroups.planning.effects import RuleEffect, apply_rules
+from distgroups.planning.effects import apply_rules
 from distgroups.planning.grouping import SPLITS, Group, make_groups
 from distgroups.planning.param_groups import make_param_groups
 from distgroups.planning.rules import Recipe, Rule
 from distgroups.planning.selectors import Selector
 
 FORMAT_VERSION = 1
+# What stored pickles call a plan's attributes.
+_PICKLED_AS = {"catalog": "_catalog", "defaults": "_defaults", "layout": "_planned_groups", "_steps": "_effects"}
 
 
 class Plan:
@@ -40,19 +42,13 @@ class Plan:
     Attributes:
         catalog: The one that it was made for.
         defaults: The options that were given as keywords.
-        layout: The groups, each with an `id`, its `options` and its parameters' `names`.
+        planned_groups: The groups, each with an `id`, its `options` and its parameters' `names`.
 
     Example:
         >>> plan = dg.Plan(catalog, dg.recipes.no_decay(), lr=1e-3, weight_decay=0.1)
         >>> [(group["name"], group["weight_decay"]) for group in plan.groups(model)]
         [('default', 0.1), ('no_decay', 0.0)]
     """
-
-    catalog: Catalog
-    defaults: Mapping[str, Any]
-    layout: tuple[Group, ...]
-    _effects: Mapping[str, Sequence[RuleEffect]]
-    _group_of: Mapping[str, Group]
 
     @gc_paused()
     def __init__(self, catalog: Catalog, *rules: Any, split_by: Iterable[str] = (), **defaults: Any) -> None:
@@ -68,21 +64,30 @@ class Plan:
             options.check_name(option)
             options.warn_of_near_miss(option)
             defaults[option] = options.check_value(option, value)
-        flat_rules = list(_flatten(rules, catalog, defaults))
-        effects = apply_rules(catalog, flat_rules)
-        layout = make_groups(catalog, effects, defaults, split_by)
-        group_of = {name: planned for planned in layout for name in planned.names}
-        vars(self).update(
-            catalog=catalog, defaults=FrozenDict(defaults), layout=layout, _effects=effects, _group_of=group_of
-        )
+        effects = apply_rules(catalog, list(_flatten(rules, catalog, defaults)))
+        self._catalog = catalog
+        self._defaults = FrozenDict(defaults)
+        self._effects = effects
+        self._planned_groups = make_groups(catalog, effects, defaults, split_by)
+        self._group_of = {name: planned for planned in self._planned_groups for name in planned.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_steps" in state:  # stored pickles name it so
-            state["_effects"] = state.pop("_steps")
-        vars(self).update(state)
+        for key, value in state.items():
+            setattr(self, _PICKLED_AS.get(key, key), value)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError("A plan cannot be changed; make a new one.")
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return self._defaults
+
+    @property
+    def planned_groups(self) -> tuple[Group, ...]:
+        return vars(self).get("layout", self._planned_groups)  # type: ignore[no-any-return]
+
+    layout = planned_groups  # until its last callers are renamed
 
     @classmethod
     def from_file(cls, catalog: Catalog, path: str | os.PathLike[str], **defaults: Any) -> Plan:
@@ -113,12 +118,12 @@ class Plan:
 
     def fingerprint(self) -> str:
         """SHA-256 over the catalog's fingerprint and the groups: their order, ids, members and options."""
-        written = json.dumps([self.catalog.fingerprint(), self.layout], sort_keys=True)
+        written = json.dumps([self.catalog.fingerprint(), self.planned_groups], sort_keys=True)
         return hashlib.sha256(written.encode()).hexdigest()
 
     def to_json(self) -> str:
         """The decisions, as a record. The rules themselves belong in a recipe file."""
-        groups = [{**planned._asdict(), "sources": self.sources(planned)} for planned in self.layout]
+        groups = [{**planned._asdict(), "sources": self.sources(planned)} for planned in self.planned_groups]
         excluded = [name for name in self._effects if name not in self._group_of]
         head = {"version": FORMAT_VERSION, "fingerprint": self.fingerprint(), "defaults": self.defaults}
         return json.dumps({**head, "groups": groups, "excluded": excluded})
@@ -139,7 +144,9 @@ class Plan:
         return param_groups_of(self, model, selector, optimizer)
 
     def __repr__(self) -> str:
-        return display.summary(self.catalog, self.layout, [self.sources(planned) for planned in self.layout])
+        return display.summary(
+            self.catalog, self.planned_groups, [self.sources(planned) for planned in self.planned_groups]
+        )
 
 
 def param_groups_of(
@@ -154,13 +161,13 @@ def param_groups_of(
     live = LiveModel(model)
     params = bind(plan.catalog, live)
     param_groups = []
-    for planned in plan.layout:
+    for planned in plan.planned_groups:
         if label is not None and label != planned.options.get(options.LABEL):
             continue
         names = [name for name in planned.names if selector is None or selector(plan.catalog[name])]
         param_groups += make_param_groups(planned, {name: params[name] for name in names}, live, takes_flat_shards)
     if not param_groups:
-        labels = {planned.options[options.LABEL] for planned in plan.layout if options.LABEL in planned.options}
+        labels = {planned.options[options.LABEL] for planned in plan.planned_groups if options.LABEL in planned.options}
         raise PlanError(
             f"No planned parameter has selector={selector!r} and optimizer={label!r}. "
             f"The plan's optimizer labels are: {', '.join(sorted(labels)) or 'none'}."
@@ -170,7 +177,7 @@ def param_groups_of(
 
 def base_lr(plan: Plan) -> float:
     """The plan's own lr or, where rules set every rate, the largest."""
-    return plan.defaults.get("lr") or max(param_group.options["lr"] for param_group in plan.layout)
+    return plan.defaults.get("lr") or max(param_group.options["lr"] for param_group in plan.planned_groups)
 
 
 def catalog_of(plan_or_catalog: Plan | Catalog) -> Catalog:

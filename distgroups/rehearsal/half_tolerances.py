@@ -32,7 +32,7 @@ def compare(plan: Plan, yardstick: Yardstick, weights: Weights) -> Comparison:
     shares = [0.0]
     problems = []
     outside: list[str] = []
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         names = param_group.names
         length = _distance(names, yardstick.fp32, yardstick.initial)
         if length:
@@ -41,7 +41,7 @@ def compare(plan: Plan, yardstick: Yardstick, weights: Weights) -> Comparison:
         if found:
             problems.append(f"Group {param_group.id} {found[0]}.")
             outside += names
-    planned = {name for param_group in plan.layout for name in param_group.names}
+    planned = {name for param_group in plan.planned_groups for name in param_group.names}
     moved = [name for name in weights if name not in planned and _distance([name], weights, yardstick.initial) != 0]
     if moved:
         problems.append(f"{len(moved)} tensors outside the plan differ from one process, such as {moved[0]}.")

@@ -41,7 +41,7 @@ def unseen_decay(plan: Plan, reference: Weights) -> list[str]:
     """The ids of the groups whose decay moves no weight further than its tolerance."""
     allowed = _tolerances(plan, reference)
     unseen = []
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         shrinkage = STEPS * param_group.options["lr"] * param_group.options.get("weight_decay", 0)
         if shrinkage and all(shrinkage * _peak(reference[name]) <= allowed[name] for name in param_group.names):
             unseen.append(param_group.id)
@@ -51,7 +51,7 @@ def unseen_decay(plan: Plan, reference: Weights) -> list[str]:
 def _tolerances(plan: Plan, reference: Weights) -> dict[str, float]:
     """By name. A tensor that is not trained may not differ at all."""
     allowed = dict.fromkeys(reference, 0.0)
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         for name in param_group.names:
             allowed[name] = max(SHARE_OF_LR * param_group.options["lr"], _ROUNDING * _peak(reference[name]))
     return allowed

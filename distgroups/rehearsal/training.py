@@ -70,7 +70,7 @@ def make_plan(model: nn.Module, recipe: str | None) -> Plan:
 
 def optimizer_makers(plan: Plan) -> dict[Any, Any]:
     """By the plan's optimizer label, or one under None for all groups."""
-    labels = dict.fromkeys(param_group.options.get(LABEL) for param_group in plan.layout)
+    labels = dict.fromkeys(param_group.options.get(LABEL) for param_group in plan.planned_groups)
     if MUON_LABEL not in labels:
         return {None: _ADAMW}
     return {label: ExactMuon if label == MUON_LABEL else _ADAMW for label in labels}
@@ -104,7 +104,7 @@ def train_alone(task: Task, plan: Plan, job: Job, device: torch.device) -> Train
         makers = {None: functools.partial(torch.optim.Adam, **job.adam)}
     optimizers = [build_optimizer(make, plan, model, label) for label, make in makers.items()]
     schedulers = [] if job.scheduler is None else [_scheduler(job.scheduler, plan, optimizers[0])]
-    planned = {name: params[name] for param_group in plan.layout for name in param_group.names}
+    planned = {name: params[name] for param_group in plan.planned_groups for name in param_group.names}
     batches = job.ranks * job.accumulation
     idle: set[str] = set()
     for step in range(STEPS):

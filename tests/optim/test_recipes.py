@@ -27,7 +27,10 @@ def plan_of(model, *recipes):
 
 def options_called(plan, option):
     return {
-        name: planned.options[option] for planned in plan.layout for name in planned.names if option in planned.options
+        name: planned.options[option]
+        for planned in plan.planned_groups
+        for name in planned.names
+        if option in planned.options
     }
 
 

@@ -167,7 +167,7 @@ LONG_NAMES = dg.Catalog.of(nn.ModuleDict({LONG_NAME: nn.Linear(1, 1)}))
 
 def test_a_regex_that_re_never_finishes_gives_its_answer(tmp_path):
     plan = read(tmp_path, HEAD + r"rules: [{where: {regex: '^(\w+\.?)+\.bias$'}, exclude: true}]", catalog=LONG_NAMES)
-    assert plan.layout[0].names == (f"{LONG_NAME}.weight",)
+    assert plan.planned_groups[0].names == (f"{LONG_NAME}.weight",)
 
 
 def test_a_regex_that_cannot_finish_is_refused():

@@ -52,7 +52,7 @@ def test_our_own_files_fit(path):
 @pytest.mark.parametrize("sections", SOUND)
 def test_both_accept(sections, tmp_path):
     document, make_plan = read(sections, tmp_path)
-    assert VALIDATOR.is_valid(document) and make_plan().layout
+    assert VALIDATOR.is_valid(document) and make_plan().planned_groups
 
 
 @pytest.mark.parametrize("sections", SLIPS)

@@ -87,7 +87,7 @@ def test_groups_are_fresh_dicts_with_real_values_and_names():
     ]
     assert pickle.loads(pickle.dumps(made)).fingerprint() == made.fingerprint() != plan().fingerprint()
     with pytest.raises(AttributeError):
-        made.layout = ()
+        made.planned_groups = ()
 
 
 def test_a_group_is_split_by_dtype():
@@ -100,7 +100,10 @@ def test_semantic_ids_do_not_depend_on_the_width():
     def ids(*split_by, **sizes):
         catalog = dg.Catalog.of(models.llama(**sizes))
         by_width = where(ndim=2).scale(lr=lambda entry: 1 / entry.fan_in)
-        return [group.id for group in dg.Plan(catalog, dg.recipes.no_decay(), by_width, split_by=split_by, lr=1).layout]
+        return [
+            group.id
+            for group in dg.Plan(catalog, dg.recipes.no_decay(), by_width, split_by=split_by, lr=1).planned_groups
+        ]
 
     assert (
         ids("role")
@@ -114,8 +117,8 @@ def test_semantic_ids_do_not_depend_on_the_width():
             "backbone.normalization",
         ]
     )
-    assert [group.id for group in plan(split_by=("component",)).layout] == ["input", "backbone", "output"]
-    assert [group.id for group in plan(split_by=("layer",)).layout] == ["outside_layers", "layer0", "layer1"]
+    assert [group.id for group in plan(split_by=("component",)).planned_groups] == ["input", "backbone", "output"]
+    assert [group.id for group in plan(split_by=("layer",)).planned_groups] == ["outside_layers", "layer0", "layer1"]
 
 
 def test_sets_that_reach_a_tie_through_different_names_must_agree():
@@ -246,7 +249,9 @@ def test_under_any_rules_each_tensor_is_in_one_group_with_the_right_options(writ
         for name in group["param_names"]:
             assert {key: group[key] for key in expected[name]} == pytest.approx(expected[name])
     swept = dg.Plan(catalog, *rules, split_by=split_by, lr=lr, weight_decay=lr)
-    assert [(group.id, group.names) for group in swept.layout] == [(group.id, group.names) for group in made.layout]
+    assert [(group.id, group.names) for group in swept.planned_groups] == [
+        (group.id, group.names) for group in made.planned_groups
+    ]
 
 
 def seed_sensitive():

@@ -147,4 +147,6 @@ def test_json_refuses_duplicate_keys_and_comments(tmp_path):
     ],
 )
 def test_the_shipped_recipes(name, make, groups):
-    assert len(dg.Plan.from_file(dg.Catalog.of(make()), Path("configs/recipes", f"{name}.yaml")).layout) == groups
+    assert (
+        len(dg.Plan.from_file(dg.Catalog.of(make()), Path("configs/recipes", f"{name}.yaml")).planned_groups) == groups
+    )

@@ -61,7 +61,7 @@ def test_from_model_adds_to_the_users_rules_and_survives_json():
         "blocks.1.mlp.down.weight": 6,
         "blocks.1.mlp.down.bias": 6,
     }
-    assert len(plan(models.tiny(), recipes.from_model()).layout) == 1
+    assert len(plan(models.tiny(), recipes.from_model()).planned_groups) == 1
 
 
 def test_from_groups_reproduces_one_list_and_intersects_several():
@@ -72,7 +72,7 @@ def test_from_groups_reproduces_one_list_and_intersects_several():
     first = [{"params": model.blocks.parameters(), "lr": 2.0, "eps": 1.0, "name": "blocks"}]
     second = [{"params": [*model.blocks[1].named_parameters(), ("b", model.norm.bias)], "lr": 3.0}]
     made = plan(model, recipes.from_groups(model, first, second, rest="exclude"))
-    assert [(g.options["lr"], g.options.get("eps"), len(g.names)) for g in made.layout] == [
+    assert [(g.options["lr"], g.options.get("eps"), len(g.names)) for g in made.planned_groups] == [
         (2, 1, 7),
         (3, 1, 7),
         (3, None, 1),
@@ -190,7 +190,7 @@ def test_recipes_compose_in_any_combination():
             name: torch.tensor([alone[recipe][name] for recipe in some]).prod().item() for name in alone[some[0]]
         }
         assert option(plan(model, *some, eps=1.0), "lr") == pytest.approx(expected, rel=1e-5)
-    decays = plan(model, recipes.umup(), recipes.layer_decay(0.5)).layout
+    decays = plan(model, recipes.umup(), recipes.layer_decay(0.5)).planned_groups
     assert [group.options["lr"] * group.options["weight_decay"] for group in decays] == pytest.approx(
         [0.1] * len(decays)
     )
