@@ -24,7 +24,7 @@ def convert(
     if model is not None:
         with stdout_to_stderr():  # the user's code may print
             request = request._replace(model=meta_model(model))
-    conversion = converting.convert(source, destination, request, max_file_bytes, overwrite)
+    conversion = converting.convert(source, destination, request, max_file_bytes, overwrite, model)
     if as_json:
         print(json.dumps(_as_json(conversion), indent=2))
     else:

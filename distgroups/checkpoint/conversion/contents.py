@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from distgroups.backends.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError, DistgroupsError
+from distgroups.base.text import listing
 from distgroups.checkpoint.conversion.lazy_tensors import LazyTensor
 from distgroups.checkpoint.locations import FileLocation
 
@@ -29,6 +30,11 @@ class Request(NamedTuple):
     groups: Sequence[str] = ()  # for each group without names, patterns for its members in order, with commas between
     optimizer_class: str | None = None
     scheduler_steps: int | None = None  # in place of the source's count
+
+    def refuse_key(self, title: str) -> None:
+        """For a source of one model. Whoever asks for another must not be given that one."""
+        if self.key not in (None, "0"):
+            raise CheckpointError(f"{title} holds one model, and none called {self.key!r}. Leave out --key.")
 
 
 class Member(NamedTuple):
@@ -69,6 +75,29 @@ class Contents:
                 self.left_out.append(str(key))
             else:
                 self.extra[str(key)] = data
+
+
+def choose_parts(
+    optimizers: Sequence[str], schedulers: Sequence[str], rivals: Sequence[str], keys: Sequence[str], title: str
+) -> set[str]:
+    """The optimizers and schedulers that are the model's. `rivals` are the other models that they may belong to."""
+    parts = [*optimizers, *schedulers]
+    if not set(keys) <= set(parts):
+        raise CheckpointError(f"For --optimizer-key, {title} has only: {quoted(parts) or 'none'}.")
+    if keys:
+        takes_all = set(keys) == set(optimizers)
+        return {*keys, *(schedulers if takes_all else ())}
+    if optimizers and rivals:
+        raise CheckpointError(
+            f"{title} does not say which of {quoted(parts)} are this model's, and not those of {quoted(rivals)}. "
+            "Name each of this model's with --optimizer-key, or pass --no-optimizer."
+        )
+    return set(parts)
+
+
+def quoted(keys: Iterable[str]) -> str:
+    """The choices for a flag."""
+    return listing([repr(key) for key in keys], 20)
 
 
 def without_wrappers(name: str) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint import names
-from distgroups.checkpoint.conversion import dcp, frameworks, ours, trees
+from distgroups.checkpoint.conversion import dcp, frameworks, ours, overlap, trees
 from distgroups.checkpoint.conversion.contents import Contents, Request
 from distgroups.checkpoint.conversion.naming import name_contents
 from distgroups.checkpoint.conversion.pickles import read_archive
@@ -19,11 +20,19 @@ from distgroups.checkpoint.storage import Storage, explained
 _STATE_FILES = (".pt", ".bin", ".distcp", ".safetensors", "latest")  # how their names end
 
 
-def convert(source: str, destination: str, request: Request, max_file_bytes: int, overwrite: bool) -> Conversion:
-    """Returns what was written. The source is never changed."""
+def convert(
+    source: str,
+    destination: str,
+    request: Request,
+    max_file_bytes: int,
+    overwrite: bool,
+    model_path: str | None = None,
+) -> Conversion:
+    """Returns what was written. Neither the source nor `model_path`, where the model came from, is ever changed."""
     origin, target = storage_at(source), storage_at(destination)
     with explained("write to", target):
-        _require_free(target, origin, overwrite)
+        _require_apart(target, origin, model_path)
+        _require_free(target, overwrite)
     with contextlib.ExitStack() as open_files:
         with explained("read", origin):
             conversion = _read(source, origin, request, open_files)
@@ -33,13 +42,25 @@ def convert(source: str, destination: str, request: Request, max_file_bytes: int
     return conversion
 
 
-def _require_free(target: Storage, origin: Storage, overwrite: bool) -> None:
+def _require_apart(target: Storage, origin: Storage, model_path: str | None) -> None:
+    if overlap.overlaps(origin, target):
+        raise CheckpointError(
+            f"Writing to {target.path()} could change the source, {origin.path()}: one is the other or lies in it, "
+            "or they have the same files. Pass a new folder outside the source."
+        )
+    if model_path is not None and os.path.exists(model_path):
+        folder = storage_at(model_path) if os.path.isdir(model_path) else file_at(model_path).storage
+        if overlap.shares_files(folder, target):
+            raise CheckpointError(f"Writing to {target.path()} could change --model {model_path}. Pass a new folder.")
+
+
+def _require_free(target: Storage, overwrite: bool) -> None:
     """`overwrite` lets a save of ours be replaced, also one that was killed, but never another tool's checkpoint."""
     folders = target.list_folders()
     saves = [name for name in folders if name.startswith(names.SAVE_FOLDER_PREFIX)]
     present = [name for name in [*target.list_files(), *folders] if not name.startswith(".") and name not in saves]
     has_others_state = not saves and any(name.endswith(_STATE_FILES) for name in present)
-    if target.path() == origin.path() or has_others_state or step_folders(target):
+    if has_others_state or step_folders(target):
         raise CheckpointError(f"{target.path()} holds a checkpoint that would be lost or hidden. Pass a new folder.")
     if present and not overwrite:
         raise CheckpointError(f"{target.path()} has {listing(present, 3)}. Pass a new folder, or --overwrite.")

@@ -183,7 +183,10 @@ class _Reader:
                     group.members[name] = member._replace(master=master)
             return groups
         flats = saved["fp32_groups_flat"]
-        stored_groups = [StoredGroup(numel=flat.spec.numel) for flat in flats]
+        stored_groups = [
+            StoredGroup(numel=flat.spec.numel, weight_decay=options_of(param_group).get("weight_decay"))
+            for param_group, flat in zip(inner["param_groups"], flats, strict=True)
+        ]
         names = own_names(inner["param_groups"]) or self._positions.names(stored_groups, self._title)
         by_name = {without_wrappers(key): value for key, value in weights.items()}
         groups = []

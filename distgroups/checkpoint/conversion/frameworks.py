@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from distgroups.base.text import listing
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import foreign, names
 from distgroups.checkpoint.conversion import dcp, deepspeed
-from distgroups.checkpoint.conversion.contents import Contents, Request, expecting
+from distgroups.checkpoint.conversion.contents import Contents, Request, choose_parts, expecting, quoted
 from distgroups.checkpoint.conversion.lazy_tensors import SourceTensor, reading
 from distgroups.checkpoint.conversion.pickles import read_archive
 from distgroups.checkpoint.conversion.positions import Positions
@@ -40,6 +40,7 @@ _WEIGHTS = (
     re.compile(r"(?:adapter_)?model(?:_(\d+))?\.safetensors(?:\.index\.json)?"),
     re.compile(r"(?:pytorch|adapter)_model(?:_(\d+))?\.bin(?:\.index\.json)?"),
 )
+_ENGINE = re.compile(r"pytorch_model(_\d+)?")  # the tag that accelerate gives each DeepSpeed model
 _OPTIMIZER = re.compile(r"optimizer(?:_(\d+))?(?:\.bin|\.pt)?")
 _SCHEDULER = re.compile(r"scheduler(?:_(\d+))?\.(?:bin|pt)")
 _BY_RANK = re.compile(r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin")
@@ -70,32 +71,35 @@ def read_contents(folder: Storage, request: Request, open_files: contextlib.Exit
     files = list(folder.list_files())
     present = files + folder.list_folders()
     is_trainers = TRAINER_STATE in files
-    positions = Positions(request.model, is_trainers, request.groups)
     tag = deepspeed_tag(folder)
+    positions = Positions(request.model, request.groups, is_trainers, drops_empty_groups=tag is not None)
+    schedulers = list(filter(_SCHEDULER.fullmatch, present))
     if tag is not None:
+        request.refuse_key(folder.path())
         contents = deepspeed.read_contents(tag, request, positions)
-        schedulers = [] if contents.scheduler_steps else list(_numbered(present, _SCHEDULER).values())
+        if contents.scheduler_steps:
+            schedulers = []
     else:
         _refuse_files_by_rank(folder, files)
-        models = next(filter(None, (_numbered(present, pattern) for pattern in _WEIGHTS)), None)
+        models = next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), None)
         if models is None:
             return None
-        chosen = _choose_model(folder, models, request.key)
-        contents = Contents("Trainer" if is_trainers else "accelerate" if _numbered(present, _OPTIMIZER) else "a model")
-        contents.weights = _read_weights(folder, models[chosen or 0], request, open_files)
-        optimizer_files, scheduler_files = _numbered(present, _OPTIMIZER), _numbered(present, _SCHEDULER)
-        optimizers, schedulers = [], []
+        key = _choose_model(folder, list(models), request.key)
+        optimizers = _by_key(present, _OPTIMIZER)
+        contents = Contents("Trainer" if is_trainers else "accelerate" if optimizers else "a model")
+        contents.weights = _read_weights(folder, models.pop(key), request, open_files)
+        contents.left_out += models.values()
         if request.with_optimizer:
-            numbers = _choose_optimizers(folder, list(optimizer_files), chosen is not None, request.optimizer_keys)
-            optimizers = [optimizer_files[number] for number in numbers]
-            takes_all = len(numbers) == len(optimizer_files)
-            schedulers = [name for number, name in scheduler_files.items() if takes_all or number in numbers]
-            parts = [*optimizer_files.values(), *scheduler_files.values()]
-            contents.left_out += [name for name in parts if name not in optimizers + schedulers]
-        with expecting("a torch optimizer", folder.path()):
-            state_dicts = [_read_state(folder, name, "optimizer") for name in optimizers]
-            contents.groups = read_groups(state_dicts, positions, folder.path())
-    for name in schedulers:
+            # accelerate counts models, optimizers and schedulers apart, so equal numbers do not make a pair.
+            rivals = list(models.values())
+            chosen = choose_parts(list(optimizers), schedulers, rivals, request.optimizer_keys, folder.path())
+            parts = optimizers | {name: name for name in schedulers}
+            contents.left_out += [name for part, name in parts.items() if part not in chosen]
+            schedulers = [name for name in schedulers if name in chosen]
+            with expecting("a torch optimizer", folder.path()):
+                states = [_read_state(folder, optimizers[part], "optimizer") for part in optimizers if part in chosen]
+                contents.groups = read_groups(states, positions, folder.path())
+    for name in schedulers if request.with_optimizer else ():
         contents.add_scheduler(name, read_archive(FileLocation(folder, name)))
     others = other_files(folder, tag)
     contents.files = others.copied
@@ -109,6 +113,9 @@ def deepspeed_tag(folder: Storage) -> Storage | None:
     """The folder of the save that DeepSpeed would load from this one."""
     if _is_tag(folder):
         return folder
+    engines = [name for name in folder.list_folders() if _ENGINE.fullmatch(name)]
+    if len(engines) > 1:  # `latest` then names only the last that was saved
+        raise CheckpointError(f"{folder.path()} has the models {quoted(engines)}. Pass one's folder.")
     if folder.exists(_LATEST) and _LATEST in folder.list_files():
         location = FileLocation(folder, _LATEST)
         with reading(location):
@@ -139,31 +146,19 @@ def _is_tag(folder: Storage) -> bool:
     return any(map(deepspeed.MODEL_FILE.fullmatch, folder.list_files()))
 
 
-def _numbered(present: Iterable[str], pattern: re.Pattern[str]) -> dict[int, str]:
-    return dict(sorted((int(found[1] or 0), found.string) for found in map(pattern.fullmatch, present) if found))
+def _by_key(present: Iterable[str], pattern: re.Pattern[str]) -> dict[str, str]:
+    """The names that match, by accelerate's number for each. If two have one number, each is its own key."""
+    numbered = sorted((int(found[1] or 0), found.string) for found in map(pattern.fullmatch, present) if found)
+    by_number = {str(number): name for number, name in numbered}
+    return by_number if len(by_number) == len(numbered) else {name: name for _, name in numbered}
 
 
-def _choose_model(folder: Storage, models: dict[int, str], key: str | None) -> int | None:
-    """None if there is only one, and so all optimizers are its own."""
-    if list(models) == [0] and key in (None, "0"):
-        return None
-    if key is None or key not in map(str, models):
-        raise CheckpointError(
-            f"{folder.path()} has the models {listing(list(map(str, models)))}. Pass one's number as --key, "
-            "and its optimizer's as --optimizer-key."
-        )
-    return int(key)
-
-
-def _choose_optimizers(folder: Storage, numbers: list[int], has_other_models: bool, keys: Sequence[str]) -> list[int]:
-    """accelerate counts models and optimizers apart, so equal numbers do not make a pair."""
-    known = list(map(str, numbers))
-    if not set(keys) <= set(known) or (numbers and has_other_models and not keys):
-        raise CheckpointError(
-            f"{folder.path()} has the optimizers {listing(known) or '(none)'}, numbered in the order in which they "
-            "were prepared. Pass the number of this model's as --optimizer-key, or pass --no-optimizer."
-        )
-    return [number for number in numbers if not keys or str(number) in keys]
+def _choose_model(folder: Storage, keys: list[str], key: str | None) -> str:
+    if key is None and len(keys) == 1:
+        return keys[0]
+    if key is None or key not in keys:
+        raise CheckpointError(f"{folder.path()} has the models {quoted(keys)}. Say which to take with --key.")
+    return key
 
 
 def _refuse_files_by_rank(folder: Storage, files: Iterable[str]) -> None:

@@ -70,7 +70,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Conversio
         warn(f"{title} does not show which optimizer wrote it, so load will refuse the state. Pass --optimizer-class.")
 
     catalog = _make_catalog(weights, aliases, states)
-    entries, entries_left_out = _encode_entries(state_dict, weights, title)
+    entries, unreadable = _encode_entries(state_dict, weights, title)
     manifest = Manifest(
         version=FORMAT_VERSION,
         id=secrets.token_hex(6),
@@ -87,9 +87,8 @@ def name_contents(contents: Contents, request: Request, title: str) -> Conversio
         extra=contents.extra,
         converted_from=contents.kind,
         entries=entries,
-        entries_left_out=entries_left_out,
     )
-    left_out = contents.left_out + entries_left_out
+    left_out = contents.left_out + unreadable  # a load finds those missing
     return Conversion(contents.kind, manifest, weights, state_tensors, contents.files, left_out)
 
 
@@ -173,10 +172,11 @@ def _scheduler_steps(contents: Contents, request: Request, states: Mapping[str, 
     optimizer_steps = int(max((count.value or 0 for count in counts if isinstance(count, ScalarField)), default=0))
     for steps in set(contents.scheduler_steps):
         if 0 < optimizer_steps < steps and steps % optimizer_steps == 0:
-            warn(
+            raise CheckpointError(
                 f"In {title} the scheduler has taken {steps} steps and the optimizer {optimizer_steps}, as when "
                 "accelerate steps it once for each rank. If the next run steps it once for each optimizer step, as "
-                f"distgroups.prepare does, convert with --scheduler-steps {optimizer_steps}."
+                f"distgroups.prepare does, pass --scheduler-steps {optimizer_steps}. "
+                f"If it counts as the old run did, pass --scheduler-steps {steps}."
             )
     return contents.scheduler_steps
 

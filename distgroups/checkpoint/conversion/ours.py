@@ -28,6 +28,7 @@ def read(folder: Storage, request: Request, open_files: contextlib.ExitStack) ->
         return _read_step(step, request, open_files)
     for candidate in (folder.subfolder(frameworks.BESIDE), folder):
         if candidate.is_folder() and candidate.current_save_id() is not None:
+            request.refuse_key(folder.path())
             checkpoint = open_files.enter_context(Checkpoint.open(candidate.path(), request.with_optimizer))
             others = frameworks.other_files(folder)
             return _copy(checkpoint, "distgroups", request)._replace(files=others.copied, left_out=others.left_out)

@@ -6,12 +6,12 @@ import fnmatch
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from distgroups.backends import LiveModel
-from distgroups.base.errors import CheckpointError, require, warn
+from distgroups.base.errors import CheckpointError, require
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
 from distgroups.sharding.pieces import Shape
@@ -24,15 +24,18 @@ class StoredGroup(NamedTuple):
 
     shapes: Sequence[Shape | None] | None = None  # None for a member whose state does not show its shape
     numel: int | None = None  # of all together, if they were flattened into one
+    weight_decay: Any = None
+    has_state: bool = True
 
 
 class Positions(NamedTuple):
     model: nn.Module | None
-    is_trainers: bool = False
     groups: Sequence[str] = ()  # as in `Request`
+    is_trainers: bool = False
+    drops_empty_groups: bool = False  # as DeepSpeed does
 
     def names(self, stored_groups: Sequence[StoredGroup], title: str) -> NameGroups:
-        """Without `groups`, a group is taken to be in the model's order. Only what fits every shape counts."""
+        """Those that the user gives, those that Trainer is known to make, or the only ones that fit the shapes."""
         if self.model is None:
             example = "the checkpoint's folder, which has its config" if self.is_trainers else "package.module:function"
             raise CheckpointError(
@@ -42,13 +45,13 @@ class Positions(NamedTuple):
         catalog = Catalog.of(self.model)
         if self.groups:
             return self._as_given(catalog, stored_groups, title)
-        for grouping in self._trainers_groupings(self.model, catalog):
-            if _fits(grouping, stored_groups, catalog):
+        if self.is_trainers:
+            grouping = self._as_trainer_does(self.model, catalog, stored_groups)
+            if grouping is not None:
                 return grouping
-        for grouping in _guesses(catalog, stored_groups):
-            if _fits(grouping, stored_groups, catalog):
-                _warn_of_doubtful(grouping, stored_groups, catalog, title)
-                return grouping
+        for grouping in _fitting(["*"], catalog, stored_groups):
+            _refuse_doubtful(grouping, stored_groups, catalog, title)
+            return grouping
         raise CheckpointError(
             f"The optimizer in {title} has no names, and the shapes in its {len(stored_groups)} groups do not "
             "single out the parameters of this model. Name each group's members in order, as in "
@@ -57,10 +60,9 @@ class Positions(NamedTuple):
         )
 
     def _as_given(self, catalog: Catalog, stored_groups: Sequence[StoredGroup], title: str) -> NameGroups:
+        for grouping in _fitting(self.groups, catalog, stored_groups):
+            return grouping
         trainable = _matching(self.groups, [entry for entry in catalog if entry.trainable])
-        for grouping in (trainable, _matching(self.groups, list(catalog))):
-            if _fits(grouping, stored_groups, catalog):
-                return grouping
         saved = [
             "?" if stored_group.shapes is None else str(len(stored_group.shapes)) for stored_group in stored_groups
         ]
@@ -70,12 +72,16 @@ class Positions(NamedTuple):
             "Pass one --group for each, with the members in the optimizer's order."
         )
 
-    def _trainers_groupings(self, model: nn.Module, catalog: Catalog) -> Iterator[NameGroups]:
-        if self.is_trainers:
-            decayed = require("transformers").Trainer.get_decay_parameter_names
-            groups = trainers_groups(model, catalog, lambda model: decayed(None, model))
-            yield groups
-            yield [names for names in groups if names]  # DeepSpeed drops an empty one
+    def _as_trainer_does(
+        self, model: nn.Module, catalog: Catalog, stored_groups: Sequence[StoredGroup]
+    ) -> NameGroups | None:
+        """None unless it looks like `Trainer.create_optimizer`'s: those shapes, and no decay of the second group."""
+        find_decayed = require("transformers").Trainer.get_decay_parameter_names
+        decayed, rest = trainers_groups(model, catalog, lambda model: find_decayed(None, model))
+        grouping = [names for names in (decayed, rest) if names or not self.drops_empty_groups]
+        if not _fits(grouping, stored_groups, catalog) or (rest and stored_groups[-1].weight_decay):
+            return None
+        return grouping
 
 
 def _matching(groups: Sequence[str], entries: Sequence[Entry]) -> NameGroups:
@@ -91,27 +97,34 @@ def _matching(groups: Sequence[str], entries: Sequence[Entry]) -> NameGroups:
     return grouping
 
 
-def _guesses(catalog: Catalog, stored_groups: Sequence[StoredGroup]) -> Iterator[NameGroups]:
-    trainable = [entry.name for entry in catalog if entry.trainable]
-    yield [trainable]
-    yield [[entry.name for entry in catalog]]
+def _fitting(groups: Sequence[str], catalog: Catalog, stored_groups: Sequence[StoredGroup]) -> Iterator[NameGroups]:
+    """What the patterns match of the trainable parameters or of all, if it fits every shape."""
     shapes = [set(stored_group.shapes or ()) - {None} for stored_group in stored_groups]
-    if sum(map(len, shapes)) == len(set().union(*shapes)):  # no shape is in two groups
-        yield [[name for name in trainable if catalog[name].shape in some] for some in shapes]
+    shapes_tell_groups = len(shapes) > 1 and sum(map(len, shapes)) == len(set().union(*shapes))
+    for entries in ([entry for entry in catalog if entry.trainable], list(catalog)):
+        grouping = _matching(groups, entries)
+        if len(grouping) == 1 and shapes_tell_groups:
+            grouping = [[name for name in grouping[0] if catalog[name].shape in some] for some in shapes]
+        if _fits(grouping, stored_groups, catalog):
+            yield grouping
 
 
-def _warn_of_doubtful(grouping: NameGroups, stored_groups: Sequence[StoredGroup], catalog: Catalog, title: str) -> None:
-    """Of the members that would fit as well in each other's place. In a flattened group, all would."""
-    doubtful = []
+def _refuse_doubtful(grouping: NameGroups, stored_groups: Sequence[StoredGroup], catalog: Catalog, title: str) -> None:
+    """Members would fit in each other's place if they have one shape, or if the state shows neither's."""
+    doubtful: list[str] = []
     for names, stored_group in zip(grouping, stored_groups, strict=True):
-        kinds = [None if stored_group.shapes is None else catalog[name].shape for name in names]
-        counts = Counter(kinds)
-        doubtful += [name for name, kind in zip(names, kinds, strict=True) if counts[kind] > 1]
+        if stored_group.has_state:
+            shown = stored_group.shapes or [None] * len(names)
+            counts = Counter(catalog[name].shape for name in names)
+            unshown = shown.count(None)
+            for name, shape in zip(names, shown, strict=True):
+                if counts[catalog[name].shape] > 1 or (shape is None and unshown > 1):
+                    doubtful.append(name)
     if doubtful:
-        warn(
-            f"The optimizer in {title} has no names, and shapes do not tell {name_list(doubtful)} apart. They are "
-            "taken in the order of model.parameters(). If the optimizer was given another, their state is swapped: "
-            "convert again with that order, as in --group 'head.*,body.*'."
+        raise CheckpointError(
+            f"The optimizer in {title} has no names, and shapes do not tell {name_list(doubtful)} apart. "
+            "If it was given them in the order of model.parameters(), pass --group '*'. "
+            "Otherwise pass its order, as in --group 'head.*,body.*'. Or pass --no-optimizer."
         )
 
 

@@ -73,7 +73,11 @@ def read_groups(
     names = own_names(param_groups)
     if names is None:
         in_state = [[_shape_in(state) for state in some] for some in states]
-        names = positions.names([StoredGroup(shapes=some) for some in shapes or in_state], title)
+        stored_groups = [
+            StoredGroup(its_shapes, None, options_of(param_group).get("weight_decay"), bool(shapes) or any(its_states))
+            for param_group, its_shapes, its_states in zip(param_groups, shapes or in_state, states, strict=True)
+        ]
+        names = positions.names(stored_groups, title)
     _refuse_shared_members(state_dicts, names, title)
     groups = []
     for param_group, its_names, its_states in zip(param_groups, names, states, strict=True):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from distgroups.backends.module_state import EXTRA_STATE
 from distgroups.base.errors import CheckpointError
-from distgroups.base.text import listing
 from distgroups.checkpoint.conversion.contents import (
     Contents,
     Request,
+    choose_parts,
     expecting,
     plain_values,
+    quoted,
     scheduler_steps,
     without_wrappers,
 )
@@ -23,8 +24,6 @@ from distgroups.checkpoint.conversion.positions import Positions
 from distgroups.checkpoint.conversion.torch_optimizers import is_optimizer_state, read_groups
 from distgroups.sharding.pieces import Shape
 
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
-_COPY_KEY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher|ref|reference|best)(?![a-z])", re.IGNORECASE)
 _Path = tuple[str, ...]
 
 
@@ -48,8 +47,8 @@ def read_contents(tree: Any, kind: str, title: str, request: Request) -> Content
                 contents.add_extra({name: value})
         parts = optimizers | schedulers
         if request.with_optimizer:
-            rivals = _rivals(candidates, model_path, contents.weights, len(optimizers))
-            chosen = _choose_parts(list(optimizers), list(schedulers), rivals, request.optimizer_keys, title)
+            rivals = _rivals(candidates, model_path, contents.weights)
+            chosen = choose_parts(list(optimizers), list(schedulers), rivals, request.optimizer_keys, title)
             contents.left_out += [name for name in parts if name not in chosen]
             parts = {name: part for name, part in parts.items() if name in chosen}
             state_dicts = [part for name, part in parts.items() if name in optimizers]
@@ -60,22 +59,15 @@ def read_contents(tree: Any, kind: str, title: str, request: Request) -> Content
     return contents
 
 
-def _rivals(
-    candidates: Mapping[_Path, Any], model_path: _Path, weights: Mapping[str, Any], optimizer_count: int
-) -> list[str]:
-    """The other models that an optimizer may as well belong to. An average or a frozen copy has none."""
+def _rivals(candidates: Mapping[_Path, Any], model_path: _Path, weights: Mapping[str, Any]) -> list[str]:
+    """The other models that an optimizer's names or shapes would fit as well."""
     own = _shapes(weights)
-    is_main = not model_path or model_path[-1] in _MODEL_KEYS
-    is_copy = _COPY_KEY.search(".".join(model_path)) is not None
     rivals = []
     for path, node in candidates.items():
-        name, shapes = ".".join(path), _shapes(node)
+        shapes = _shapes(node)
         is_alike = sorted(shapes.values()) == sorted(own.values()) or not own.items().isdisjoint(shapes.items())
-        if path == model_path or not is_alike:
-            continue
-        is_beside_main = is_main and optimizer_count == 1 and bool(path) and path[-1] not in _MODEL_KEYS
-        if is_copy or not (is_beside_main or _COPY_KEY.search(name)):
-            rivals.append(name)
+        if path != model_path and is_alike:
+            rivals.append(".".join(path))
     return rivals
 
 
@@ -84,29 +76,9 @@ def _shapes(node: Mapping[Any, Any]) -> dict[str, Shape]:
     return {key.removeprefix("module."): tensor.spec.shape for key, tensor in tensors.items()}
 
 
-def _choose_parts(
-    optimizers: list[str], schedulers: list[str], rivals: list[str], keys: Sequence[str], title: str
-) -> set[str]:
-    """The names of the optimizers and schedulers that are the model's."""
-    parts = optimizers + schedulers
-    if not set(keys) <= set(parts):
-        raise CheckpointError(
-            f"For --optimizer-key, {title} has only: {listing(list(map(repr, parts)), 20) or 'none'}."
-        )
-    if keys:
-        takes_all = set(keys) == set(optimizers)
-        return {*keys, *(schedulers if takes_all else ())}
-    if optimizers and rivals:
-        raise CheckpointError(
-            f"{title} does not say whether {listing(list(map(repr, optimizers)))} stepped this model or "
-            f"{listing(list(map(repr, rivals)))}. Name this model's with --optimizer-key, or pass --no-optimizer."
-        )
-    return set(parts)
-
-
 def _is_weight(name: str, value: Any) -> bool:
     """Of the values at the top of a state dict that has the model's keys there."""
-    return isinstance(value, LazyTensor) or name.endswith("._extra_state")
+    return isinstance(value, LazyTensor) or name.endswith(EXTRA_STATE)
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -125,7 +97,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
 def _walk(node: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
     yield path, node
     for key, child in _children(node):
-        if isinstance(child, Mapping | list):
+        if isinstance(child, Mapping | list) and not key.endswith(EXTRA_STATE):
             yield from _walk(child, (*path, key))
 
 
@@ -154,23 +126,23 @@ def _candidates(tree: Any) -> dict[_Path, Mapping[Any, Any]]:
 
 
 def _find_model(candidates: Mapping[_Path, Any], title: str, key: str | None) -> _Path:
-    """torchtitan, and a plain `state_dict()`, have the model's keys at the top."""
+    """What a key is called decides nothing: a teacher may be under `model`."""
     if not candidates:
         raise CheckpointError(f"{title} holds no model's tensors. Pass the folder or the file that has the weights.")
-    if key is not None:
-        chosen = [path for path in candidates if ".".join(path) == key]
-    else:
-        named = [path for path in candidates if path and path[-1] in _MODEL_KEYS]
-        dotted = [path for path, node in candidates.items() if _has_dotted_tensors(node)]
-        chosen = named or ([()] if () in dotted else dotted) or list(candidates)
+    models = [path for path, node in candidates.items() if any(map(_may_be_trained, node.values()))] or list(candidates)
+    chosen = models if key is None else [path for path in candidates if ".".join(path) == key]
     if len(chosen) != 1:
-        keys = listing([repr(".".join(path)) for path in candidates])
+        keys = quoted(".".join(path) for path in models)
         raise CheckpointError(f"{title} has tensors under {keys}. Say which is the model with --key.")
     return chosen[0]
 
 
-def _has_dotted_tensors(node: Mapping[Any, Any]) -> bool:
-    return any("." in str(key) and isinstance(value, LazyTensor) for key, value in node.items())
+def _may_be_trained(value: Any) -> bool:
+    """Unlike a counter, a best score or a generator's state."""
+    if not isinstance(value, LazyTensor):
+        return False
+    shape, dtype = value.spec
+    return shape != () and (dtype.is_floating_point or dtype.is_complex)
 
 
 def _unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:

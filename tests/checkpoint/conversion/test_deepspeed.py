@@ -114,7 +114,8 @@ def test_the_command_takes_three_ranks_of_zero_to_two_of_fsdp2(written, tmp_path
     with_model = ("convert", root / "zero0", tmp_path / "zero0", "--model")
     status, printed = cli(*with_model, f"{support.__name__}:other_task")
     assert status == 2 and "do not single out" in printed
-    assert cli(*with_model, f"{support.__name__}:tiny_task")[0] == 0
+    assert "pass --group '*'" in cli(*with_model, f"{support.__name__}:tiny_task")[1]
+    assert cli(*with_model, f"{support.__name__}:tiny_task", "--group", "*")[0] == 0
     assert cli("convert", root / "zero2" / "global_step3", tmp_path / "zero2")[0] == 0
     assert cli("convert", root / "elastic", tmp_path / "elastic")[0] == 0
     status, printed = cli("convert", root / "zero3", tmp_path / "zero3")

@@ -76,9 +76,9 @@ def save_state_as_accelerate_alone_does(folder):
 def test_a_scheduler_that_was_stepped_once_for_each_rank_is_noticed_and_can_be_put_right(tmp_path, cli):
     ranks.run(2, save_state_as_accelerate_alone_does, tmp_path / "state")
     model = models.tiny()
-    with pytest.warns(dg.DistgroupsWarning, match="has taken 6 steps .* --scheduler-steps 3"):
-        convert(tmp_path / "state", tmp_path / "as it is", model=model)
-    options = ("--model", f"{support.__name__}:tiny_task", "--scheduler-steps", 3)
+    with pytest.raises(dg.CheckpointError, match=r"has taken 6 steps .* --scheduler-steps 3.* --scheduler-steps 6"):
+        convert(tmp_path / "state", tmp_path / "out", model=model, groups=["*"])
+    options = ("--model", f"{support.__name__}:tiny_task", "--group", "*", "--scheduler-steps", 3)
     assert cli("convert", tmp_path / "state", tmp_path / "out", *options)[0] == 0
     optimizer = models.adamw(model.parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 10)
@@ -98,7 +98,10 @@ def test_each_of_several_models_is_converted_with_its_own_optimizer(tmp_path, cl
         optimizer.step()
     accelerator.save_state(tmp_path / "state", safe_serialization=False)
     trainers.forget_earlier_trainers()
-    assert "has the models 0, 1. Pass one's number as --key" in cli("convert", tmp_path / "state", tmp_path / "out")[1]
+    assert (
+        "has the models '0', '1'. Say which to take with --key"
+        in cli("convert", tmp_path / "state", tmp_path / "out")[1]
+    )
     other = models.tiny(5, tied=False)
     fresh = models.adamw(other.parameters())
     dg.load(

@@ -70,7 +70,7 @@ def test_a_step_or_a_further_model_can_be_chosen_and_from_pretrained_opens_it(tm
         found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
         torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert "state= are: 'ema'" in cli("convert", tmp_path / "run", tmp_path / "new", "--key", "emma")[1]
-    assert "lost or hidden" in cli("convert", run.path(1), tmp_path / "run", "--overwrite")[1]
+    assert "lost or hidden" in cli("convert", tmp_path / "out", tmp_path / "run", "--overwrite")[1]
 
 
 def test_a_damaged_running_checkpoint_is_not_given_new_digests(tmp_path):

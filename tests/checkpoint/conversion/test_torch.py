@@ -106,7 +106,8 @@ def test_each_of_torchs_optimizers_is_recognised_and_resumes_bit_for_bit(name, t
     step(model, optimizer, 0)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     other, its_optimizer = build(1)
-    dg.load(dg.Catalog.of(other), other, convert(tmp_path / "last.pt", tmp_path / "out", model=other), its_optimizer)
+    converted = convert(tmp_path / "last.pt", tmp_path / "out", model=other, groups=["*"])
+    dg.load(dg.Catalog.of(other), other, converted, its_optimizer)
     step(model, optimizer, 1)
     step(other, its_optimizer, 1)
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -131,10 +132,18 @@ def test_an_unknown_optimizer_must_be_named_and_a_compiled_models_prefixes_go(tm
         "tensors under 'net', 'ema'. Say which is the model with --key" in cli("convert", source, tmp_path / "out")[1]
     )
     with pytest.warns(dg.DistgroupsWarning, match="--optimizer-class"):
-        convert(source, tmp_path / "out", key="net")
+        convert(source, tmp_path / "out", key="net", optimizer_keys=["opt"])
     with pytest.raises(dg.CheckpointError, match="unknown class"):
         dg.load(dg.Catalog.of(model), model, tmp_path / "out", Lion(model.parameters()))
-    named = ("convert", source, tmp_path / "out", "--key", "net", "--optimizer-class", "Lion", "--json")
+    named = (
+        "convert",
+        source,
+        tmp_path / "out",
+        "--json",
+        "--key=net",
+        "--optimizer-key=opt",
+        "--optimizer-class=Lion",
+    )
     assert cli(*named)[0] == 2
     status, printed = cli(*named, "--overwrite")
     summary = json.loads(printed)
@@ -150,7 +159,7 @@ def test_state_in_lists_resumes_bit_for_bit_unless_it_is_of_all_parameters(tmp_p
         step(model, optimizer, number)
     assert isinstance(optimizer.state[model.embed.weight]["GG"], list)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
-    converted = convert(tmp_path / "last.pt", tmp_path / "out", model=other, optimizer_class="SOAP")
+    converted = convert(tmp_path / "last.pt", tmp_path / "out", model=other, groups=["*"], optimizer_class="SOAP")
     dg.load(dg.Catalog.of(other), other, converted, fresh := SOAP(other.parameters()))
     for state in optimizer.state.values():  # a checkpoint keeps no strides, and a product's rounding depends on them
         state["Q"] = [matrix.contiguous() if torch.is_tensor(matrix) else matrix for matrix in state["Q"]]
@@ -163,7 +172,7 @@ def test_state_in_lists_resumes_bit_for_bit_unless_it_is_of_all_parameters(tmp_p
     optimizer.step(lambda: 0.0)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     with pytest.raises(dg.CheckpointError, match="one state for all parameters"):
-        convert(tmp_path / "last.pt", tmp_path / "refused", model=other)
+        convert(tmp_path / "last.pt", tmp_path / "refused", model=other, groups=["*"])
 
 
 def test_groups_whose_shapes_do_not_tell_their_members_are_not_guessed(tmp_path):
@@ -263,9 +272,9 @@ def test_what_is_no_checkpoint_gets_an_error_and_nothing_is_replaced(tmp_path, c
     for source, said in sources.items():
         status, printed = cli("convert", tmp_path / source, tmp_path / "out")
         assert status == 2 and said in printed and not (tmp_path / "out").exists()
-    before = sorted(tmp_path.iterdir())
-    assert "holds a checkpoint that would be lost" in cli("convert", good, tmp_path, "--overwrite")[1]
-    assert sorted(tmp_path.iterdir()) == before
+    torch.save([], tmp_path / "empty" / "theirs.pt")
+    assert "holds a checkpoint that would be lost" in cli("convert", good, tmp_path / "empty", "--overwrite")[1]
+    assert os.listdir(tmp_path / "empty") == ["theirs.pt"]
 
 
 def test_a_damaged_file_always_gives_our_error_or_a_checkpoint(tmp_path):
