@@ -11,7 +11,8 @@ import pydantic
 import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
-from distgroups.checkpoint.nested_state import fields_in
+from distgroups.checkpoint.format import values
+from distgroups.checkpoint.format.state_fields import upgrade_tree
 
 FORMAT_VERSION: Final = 2
 SAVE_ID = re.compile(r"[0-9a-f]{12}")
@@ -61,10 +62,10 @@ class ScalarField(Record):
 
 
 class NestedField(Record):
-    """A list or a dict, as `nested_state` describes it. The tensors and numbers inside are fields of their own."""
+    """Any other value, such as a list. The tensors and numbers inside are fields of their own."""
 
     kind: Literal["nested"] = "nested"
-    tree: Any
+    tree: Annotated[Any, pydantic.BeforeValidator(upgrade_tree)]  # encoded
 
 
 StateField = Annotated[ElementwiseField | WholeField | ScalarField | NestedField, pydantic.Field(discriminator="kind")]
@@ -80,7 +81,8 @@ class ParamState(Record):
     @pydantic.model_validator(mode="after")
     def _require_inner_fields(self) -> ParamState:
         nested = {field: one for field, one in self.fields.items() if isinstance(one, NestedField)}
-        if not {name for one in nested.values() for name in fields_in(one.tree)} <= self.fields.keys() - nested.keys():
+        inside = values.tensor_keys([one.tree for one in nested.values()])
+        if not set(inside) <= self.fields.keys() - nested.keys():
             raise ValueError("a list or a dict in it lacks some of its values")
         return self
 
@@ -119,7 +121,7 @@ class SchedulerPart(Record):
 
     kind: str  # its class
     settings: dict[str, Any]  # only ever compared
-    progress: dict[str, Any]  # as `nested_values` encodes them
+    progress: dict[str, Any]  # encoded
     per_group: list[str]  # the settings and progress that are lists with a value for each group
 
 
@@ -176,7 +178,7 @@ class SealedRecord(Record):
 
 
 class Manifest(SealedRecord):
-    version: Literal[1, 2]  # the digests have the same
+    version: Literal[1, 2, 3]
     id: Annotated[str, pydantic.Field(pattern=f"^{SAVE_ID.pattern}$")]
     files: list[str]  # the weights
     configs: dict[str, str]  # the SHA-256 of each config file that this save wrote
@@ -191,7 +193,7 @@ class Manifest(SealedRecord):
     schedulers: list[SavedScheduler]
     extra: Any
     # Version 1 has none of the rest.
-    entries: dict[str, Any] = {}  # the state dict's further entries, as `nested_values` encodes them
+    entries: dict[str, Any] = {}  # the state dict's further entries, encoded
     entries_left_out: list[str] = []  # on purpose, or with a warning
     converted_from: str | None = None  # the kind of checkpoint, if another tool wrote that and chose the names
     is_joined: bool = False  # whether ranks held different experts or stages, so that none had the whole catalog
@@ -200,12 +202,16 @@ class Manifest(SealedRecord):
     adapter_names: dict[str, str] = {}  # for each key of the file that was written for PEFT, the model's name
     adapter_config: str | None = None  # the SHA-256 of that file's config
 
+    @property
+    def digest_version(self) -> int:
+        return min(self.version, 2)
+
 
 def _parse(data: bytes) -> Any:
     seal = _SEAL.search(data)
     if seal is None:
         fields = json.loads(data)
-        if fields["version"] == FORMAT_VERSION:
+        if 1 < fields["version"] <= FORMAT_VERSION:
             raise ValueError("it does not end with its checksum")
         return fields
     unsealed = data[: seal.start()]

@@ -33,10 +33,15 @@ def live_entries(live: LiveModel) -> dict[str, ModuleEntry]:
 
 def sparse_buffers(live: LiveModel) -> dict[str, ModuleEntry]:
     return {
-        name: ModuleEntry(ref.module, name.removesuffix(ref.attribute), ref.attribute, ref.tensor)
+        name: ModuleEntry(ref.module, name.removesuffix(ref.attribute), ref.attribute, _coalesced(ref.tensor))
         for name, ref in live.buffers.items()
         if ref.persistent and ref.tensor.layout != torch.strided
     }
+
+
+def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
+    """So that equal buffers have equal digests."""
+    return tensor.coalesce() if tensor.is_sparse else tensor
 
 
 def of_frozen_weights(entries: Mapping[str, ModuleEntry], frozen: Collection[str]) -> set[str]:
