@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from distgroups.backends.spread import Spread
 from distgroups.backends.torchao import unwrapped
-from distgroups.sharding.pieces import Piece, Replicas, Shape, rank_set
-from distgroups.sharding.ranks import this_rank
+from distgroups.sharding.pieces import Piece, Shape, rank_set
 
 if TYPE_CHECKING:
     from distgroups.backends.optimizers.adapter import OptimizerAdapter
@@ -95,6 +95,10 @@ class Adapter(ABC):
     def piece(self, tensor: torch.Tensor) -> Piece:
         """This rank's part of the tensor."""
 
+    @abstractmethod
+    def spread(self, tensor: torch.Tensor) -> Spread:
+        """Which ranks go together for the tensor."""
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         """The shape of the whole tensor."""
         return tuple(tensor.shape)
@@ -142,14 +146,6 @@ class Adapter(ABC):
         """Whether this backend sums the parameter's gradient over the ranks that see other batches."""
         return True
 
-    def process_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        """Those over which the backend shards or replicates the parameter, one for each dimension of its grid."""
-        return []
-
-    def batch_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        """Those of `process_groups` whose ranks should see different batches."""
-        return self.process_groups(tensor)
-
     def hides_sharding(self, tensor: torch.Tensor) -> bool:
         """Whether `.grad` is only this rank's shard, and torch's functions take it for the whole."""
         return False
@@ -157,17 +153,6 @@ class Adapter(ABC):
     def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
         """Whether the parameter may get a gradient of zeros from a backward pass that did not reach it."""
         return False
-
-    def state_peers(self, tensor: torch.Tensor) -> list[Replicas]:
-        """Sets of ranks, this one among them, that all have optimizer state for the parameter if any has.
-
-        The number of different sets must not grow with the model.
-        """
-        return [None]
-
-    def holders(self, tensor: torch.Tensor) -> frozenset[int]:
-        """The ranks over which this backend shards the tensor or keeps it equal. Others may have a namesake."""
-        return rank_set([this_rank()])
 
     def has_own_share_of_state(self, tensor: torch.Tensor) -> bool:
         """Whether this rank steps some of the parameter, where other ranks may step none and have no state."""

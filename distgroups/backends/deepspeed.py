@@ -13,6 +13,7 @@ from torch import nn
 from distgroups.backends.adapter import Adapter, HiddenParameters, StageTie, TensorKind
 from distgroups.backends.deepspeed_setup import warn_once_if_too_old
 from distgroups.backends.optimizers.deepspeed import DeepSpeedOptimizer, adapt_deepspeed_optimizer, partition_piece
+from distgroups.backends.spread import Spread, only_this_rank
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.errors import BackendError
 from distgroups.base.patches import Patches
@@ -90,29 +91,21 @@ class DeepSpeedAdapter(Adapter):
         return {} if name is None else {"moe": True, "name": name}
 
     @reads("deepspeed")
-    def process_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
+    def spread(self, tensor: Any) -> Spread:
+        copies = self._replicas(tensor)
+        spread = Spread.unmanaged(copies)
+        if _is_partitioned(tensor):
+            spread = spread._replace(holders=self._ranks_of(tensor.ds_process_group), replicas=only_this_rank())
+        elif copies is not None:
+            spread = spread._replace(holders=copies)
         if self._engine is None:
-            return []
-        group: Any = self._engine.seq_data_parallel_group or dist.group.WORLD
-        return [group]
-
-    @reads("deepspeed")
-    def batch_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        if self._engine is None or self._engine.sequence_parallel_size > 1:
-            return []
-        return self.process_groups(tensor)
+            return spread
+        process_groups: Any = (self._engine.seq_data_parallel_group or dist.group.WORLD,)
+        shares_batch = self._engine.sequence_parallel_size > 1
+        return spread._replace(process_groups=process_groups, batch_groups=() if shares_batch else process_groups)
 
     def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
         return True
-
-    def state_peers(self, tensor: torch.Tensor) -> list[Replicas]:
-        return [self._replicas(tensor)]
-
-    @reads("deepspeed")
-    def holders(self, tensor: Any) -> frozenset[int]:
-        if _is_partitioned(tensor):
-            return self._ranks_of(tensor.ds_process_group)
-        return self._replicas(tensor) or super().holders(tensor)
 
     def is_flat(self, tensor: torch.Tensor) -> bool:
         return _is_partitioned(tensor) or (self._optimizer is not None and self._optimizer.steps_flat_tensors)
@@ -177,7 +170,7 @@ class DeepSpeedAdapter(Adapter):
     @reads("deepspeed")
     def _replicas(self, tensor: torch.Tensor) -> Replicas:
         if self._engine is None:  # an expert's replicas are not settled before `initialize`
-            return frozenset({this_rank()})
+            return only_this_rank()
         if not isinstance(tensor, nn.Parameter):
             return None
         expert_group_name = _expert_group_name(tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends.adapter import Adapter, HiddenParameters, TensorRef
+from distgroups.backends.spread import Spread, only_this_rank
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.errors import BackendError
-from distgroups.sharding.pieces import Piece, Region, Replicas, Shape, rank_set
+from distgroups.sharding.pieces import Piece, Region, Shape, rank_set
 from distgroups.sharding.ranks import this_rank
 
 NEEDS_ORIG_PARAMS = (
@@ -92,16 +93,15 @@ class Fsdp1Adapter(Adapter):
     @reads("torch")
     def piece(self, tensor: torch.Tensor) -> Piece:
         unit, number = self._positions[id(tensor)]
+        replicas = spread_of(unit, self._ranks_of).replicas
         if not unit._handle.uses_sharded_strategy:
-            return Piece.whole(tensor, self._ranks_of(unit.process_group))
+            return Piece.whole(tensor, replicas)
         flat = unit._flat_param
         info = flat._shard_param_infos[number]
         length = info.numel_in_shard if info.in_shard else 0
         data = tensor.detach()
         if data.shape != (length,):  # gathered at the moment
             data = flat._local_shard.detach().narrow(0, info.offset_in_shard or 0, length)
-        _, *replicating = groups_of(unit)
-        replicas = self._ranks_of(replicating[0]) if replicating else frozenset({this_rank()})
         return Piece(Region.flat(flat._shapes[number].numel(), info.intra_param_start_idx, length), data, replicas)
 
     def gradient(self, tensor: torch.Tensor) -> Piece | None:
@@ -114,10 +114,6 @@ class Fsdp1Adapter(Adapter):
         return tuple(tensor.shape) != self.shape(tensor)
 
     @reads("torch")
-    def process_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        return groups_of(self._positions[id(tensor)].unit)
-
-    @reads("torch")
     def hides_sharding(self, tensor: torch.Tensor) -> bool:
         return self._positions[id(tensor)].unit._handle.uses_sharded_strategy
 
@@ -125,33 +121,27 @@ class Fsdp1Adapter(Adapter):
         return True
 
     @reads("torch")
-    def state_peers(self, tensor: torch.Tensor) -> list[Replicas]:
-        """An empty shard has no state. Any other is compared with its replicas, and with the shards next to it."""
+    def spread(self, tensor: torch.Tensor) -> Spread:
+        """An empty shard has no state. Any other's is compared with its replicas', and with the shards' next to it."""
         unit, number = self._positions[id(tensor)]
+        spread = spread_of(unit, self._ranks_of)
         if not unit._handle.uses_sharded_strategy:
-            return [self._ranks_of(unit.process_group)]
+            return spread
         info = unit._flat_param._shard_param_infos[number]
         if not info.in_shard:
-            return []
+            return spread._replace(state_peers=())
         neighbours = []
         if info.intra_param_start_idx > 0:
             neighbours.append(dist.get_global_rank(unit.process_group, unit.rank - 1))
         if info.intra_param_end_idx < unit._flat_param._shapes[number].numel() - 1:
             neighbours.append(dist.get_global_rank(unit.process_group, unit.rank + 1))
-        return [self.piece(tensor).replicas, *(frozenset({this_rank(), rank}) for rank in neighbours)]
+        pairs = [frozenset({this_rank(), rank}) for rank in neighbours]
+        return spread._replace(state_peers=(spread.replicas, *pairs))
 
     @reads("torch")
     def has_own_share_of_state(self, tensor: torch.Tensor) -> bool:
         unit, number = self._positions[id(tensor)]
         return unit._handle.uses_sharded_strategy and unit._flat_param._shard_param_infos[number].in_shard
-
-    @reads("torch")
-    def holders(self, tensor: torch.Tensor) -> frozenset[int]:
-        unit = self._positions[id(tensor)].unit
-        shards = self._ranks_of(unit.process_group)
-        if "HYBRID" not in unit.sharding_strategy.name:
-            return shards
-        return _grid(shards, self._ranks_of(unit._inter_node_pg), this_rank())
 
     def splits_batch(self) -> bool:
         return any(unit.world_size > 1 for unit in self._units)
@@ -169,10 +159,18 @@ class Fsdp1Adapter(Adapter):
                 unit._handle._prefetched = False
 
 
-def groups_of(unit: Any) -> list[dist.ProcessGroup]:
-    """The group that shards the unit, and then the one that replicates it, if any."""
-    is_hybrid = "HYBRID" in unit.sharding_strategy.name
-    return [unit.process_group, unit._inter_node_pg] if is_hybrid else [unit.process_group]
+def spread_of(unit: Any, ranks_of: Callable[[dist.ProcessGroup], frozenset[int]]) -> Spread:
+    """Of the unit's flat parameter."""
+    shards = ranks_of(unit.process_group)
+    if not unit._handle.uses_sharded_strategy:
+        return Spread.copied(shards, unit.process_group)
+    holders, replicas = shards, only_this_rank()
+    process_groups: tuple[dist.ProcessGroup, ...] = (unit.process_group,)
+    if "HYBRID" in unit.sharding_strategy.name:
+        replicas = ranks_of(unit._inter_node_pg)
+        holders = _grid(shards, replicas, this_rank())
+        process_groups = (unit.process_group, unit._inter_node_pg)
+    return Spread(holders, replicas, (replicas,), process_groups, batch_groups=process_groups)
 
 
 @functools.lru_cache(maxsize=8)

@@ -8,13 +8,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from distgroups.backends.adapter import Adapter, HiddenParameters
-from distgroups.backends.fsdp1 import groups_of, wrapper_class
+from distgroups.backends.fsdp1 import spread_of, wrapper_class
+from distgroups.backends.spread import Spread
 from distgroups.backends.upstream import reads
 from distgroups.sharding.pieces import Piece, Region, Shape
-from distgroups.sharding.ranks import this_rank
 
 
 class FlatParameterAdapter(Adapter):
@@ -48,12 +47,11 @@ class FlatParameterAdapter(Adapter):
     @reads("torch")
     def piece(self, tensor: Any) -> Piece:
         unit = self._units[id(tensor)]
+        replicas = self.spread(tensor).replicas
         if not unit._handle.uses_sharded_strategy:
-            return Piece.whole(tensor, self._ranks_of(unit.process_group))
+            return Piece.whole(tensor, replicas)
         length = tensor._sharded_size.numel()
         data = tensor if tensor.shape == (length,) else tensor._local_shard
-        _, *replicating = groups_of(unit)
-        replicas = self._ranks_of(replicating[0]) if replicating else frozenset({this_rank()})
         return Piece(Region.flat(length * unit.world_size, length * unit.rank, length), data.detach(), replicas)
 
     def is_flat(self, tensor: torch.Tensor) -> bool:
@@ -63,8 +61,8 @@ class FlatParameterAdapter(Adapter):
         return True
 
     @reads("torch")
-    def process_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        return groups_of(self._units[id(tensor)])
+    def spread(self, tensor: torch.Tensor) -> Spread:
+        return spread_of(self._units[id(tensor)], self._ranks_of)
 
     @reads("torch")
     def hides_sharding(self, tensor: torch.Tensor) -> bool:

@@ -12,10 +12,12 @@ from torch import nn
 
 from distgroups.backends.adapter import Adapter, HiddenParameters, ModuleNode, StageTie, TensorRef
 from distgroups.backends.deepspeed import DeepSpeedAdapter
-from distgroups.backends.dtensor import DTensorAdapter, unsharded_class
+from distgroups.backends.dtensor import unsharded_class
+from distgroups.backends.dtensor_adapter import DTensorAdapter
 from distgroups.backends.fsdp1 import Fsdp1Adapter
 from distgroups.backends.fsdp1_flat import FlatParameterAdapter
 from distgroups.backends.plain import PlainAdapter
+from distgroups.backends.spread import Spread
 from distgroups.base.errors import ConfigError
 from distgroups.sharding.pieces import Piece, Shape
 
@@ -63,6 +65,9 @@ class LiveModel:
 
     def piece(self, tensor: torch.Tensor) -> Piece:
         return self.adapter(tensor).piece(tensor)
+
+    def spread(self, tensor: torch.Tensor) -> Spread:
+        return self.adapter(tensor).spread(tensor)
 
     def splits_tie(self, tie: Sequence[TensorRef]) -> bool:
         return any(adapter.splits_tie(tie) for adapter in self.adapters)

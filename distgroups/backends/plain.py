@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distgroups.backends.adapter import Adapter, HiddenParameters
+from distgroups.backends.spread import Spread, only_this_rank
 from distgroups.backends.torchao import unwrapped
 from distgroups.backends.upstream import imported_class, reads
-from distgroups.sharding.pieces import Piece, Replicas
-from distgroups.sharding.ranks import this_rank
+from distgroups.sharding.pieces import Piece
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _REPLICATE = "torch.distributed._composable.replicate"
@@ -28,7 +29,8 @@ class PlainAdapter(Adapter):
     def __init__(self, hidden_parameters: HiddenParameters) -> None:
         super().__init__(hidden_parameters)
         self._ddp_wrappers: list[DistributedDataParallel] = []
-        self._replicated_in_place: set[int] = set()  # the ids of the parameters under `replicate()`
+        self._replicated_in_place: dict[int, Spread] = {}  # by the id of each parameter under `replicate()`
+        self._unwrapped = Spread.unmanaged(replicas=None)
 
     def module_types(self) -> tuple[type, ...]:
         return (
@@ -43,7 +45,7 @@ class PlainAdapter(Adapter):
     @reads("torch")
     def visit(self, module: Any) -> nn.Module | None:
         if isinstance(module, imported_class(_REPLICATE, "DDP")):
-            self._replicated_in_place.update(map(id, module.parameters()))
+            self._add_replicated_in_place(module)
             return None
         if isinstance(module, DistributedDataParallel):
             self._ddp_wrappers.append(module)
@@ -63,46 +65,48 @@ class PlainAdapter(Adapter):
         return "ddp" if self.is_wrapped(tensor) else "plain"
 
     def piece(self, tensor: torch.Tensor) -> Piece:
-        return Piece.whole(unwrapped(tensor), self._ddp_replicas.get(id(tensor)))
+        return Piece.whole(unwrapped(tensor), self.spread(tensor).replicas)
+
+    def spread(self, tensor: torch.Tensor) -> Spread:
+        return self._in_ddp.get(id(tensor)) or self._replicated_in_place.get(id(tensor), self._unwrapped)
 
     def is_wrapped(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._ddp_replicas
+        return id(tensor) in self._in_ddp
 
     def reduces_gradient(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._replicated_in_place or len(self._ddp_replicas.get(id(tensor), ())) > 1
-
-    def process_groups(self, tensor: torch.Tensor) -> list[dist.ProcessGroup]:
-        if not self.reduces_gradient(tensor):
-            return []
-        return [ddp.process_group for ddp in self._ddp_wrappers if id(tensor) in self._kept_alike[id(ddp)]]
-
-    def state_peers(self, tensor: torch.Tensor) -> list[Replicas]:
-        return [self._ddp_replicas.get(id(tensor))]
-
-    def holders(self, tensor: torch.Tensor) -> frozenset[int]:
-        return self._ddp_replicas.get(id(tensor)) or super().holders(tensor)
+        return len(self.spread(tensor).holders) > 1
 
     def splits_batch(self) -> bool:
         return any(ddp.process_group.size() > 1 for ddp in self._ddp_wrappers)
 
-    @functools.cached_property
-    @reads("torch")
-    def _kept_alike(self) -> dict[int, set[int]]:
-        """The ids of each DDP wrapper's parameters, by its own. Under local SGD there are none."""
-        found = {}
-        for ddp in self._ddp_wrappers:
-            is_local_sgd = any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in ddp._comm_hooks)
-            found[id(ddp)] = set() if is_local_sgd else set(map(id, ddp.module.parameters()))
-        return found
+    def _add_replicated_in_place(self, module: nn.Module) -> None:
+        """`replicate()` makes its DDP at the first forward pass. Until then it has only the arguments for that."""
+        state = sys.modules[_REPLICATE].replicate.state(module)
+        if state.has_initialized:
+            process_group = state._ddp.process_group
+            managed = set(map(id, state._param_list))
+        else:
+            mesh = state._init_kwargs.get("device_mesh")
+            process_group = state._init_kwargs.get("process_group") if mesh is None else mesh.get_group()
+            _, ignored_modules = state._init_args
+            ignored = {id(param) for one in ignored_modules for param in one.parameters()}
+            managed = set(map(id, module.parameters())) - ignored
+        spread = Spread.copied(self._ranks_of(process_group), process_group or dist.group.WORLD)  # type: ignore[arg-type]
+        self._replicated_in_place.update(dict.fromkeys(managed, spread))
 
     @functools.cached_property
     @reads("torch")
-    def _ddp_replicas(self) -> dict[int, frozenset[int]]:
+    def _in_ddp(self) -> dict[int, Spread]:
         """By the id of each parameter inside a DDP wrapper."""
-        replicas = {}
+        spreads = {}
+        ignored = Spread.unmanaged(replicas=only_this_rank())
         for ddp in self._ddp_wrappers:
+            managed = Spread.copied(self._ranks_of(ddp.process_group), ddp.process_group)
+            is_local_sgd = any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in ddp._comm_hooks)
+            if is_local_sgd or len(managed.holders) == 1:
+                managed = managed._replace(process_groups=(), batch_groups=())
             reduced_late = set(map(id, ddp._delay_all_reduce_params))  # DDP lists these as ignored too
             for name, param in ddp.module.named_parameters():
                 is_ignored = name in ddp.parameters_to_ignore and id(param) not in reduced_late
-                replicas[id(param)] = frozenset({this_rank()}) if is_ignored else self._ranks_of(ddp.process_group)
-        return replicas
+                spreads[id(param)] = ignored if is_ignored else managed
+        return spreads

@@ -49,7 +49,7 @@ def place(
     for held in backend.params:
         if held.group_index not in whole_groups or id(held.param) not in names:
             continue
-        holders = live.adapter(held.param).holders(held.param)
+        holders = live.spread(held.param).holders
         if this_rank() in holders:
             # ZeRO calls `step` for one of its flat tensors at a time.
             call = id(held.stepped) if backend.steps_flat_tensors else None

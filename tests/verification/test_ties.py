@@ -113,7 +113,7 @@ def stages(fault, sharded):
     plan = dg.Plan(dg.Catalog.of(model), lr=0.2 if stage and fault == "options" else 0.1)
     if sharded > stage:
         jobs.fully_shard(model["head" if stage else "embed"], mesh=mesh)
-    return dg.verify(plan, model, stage=stage, shared={"table": TIE[stage]}, raise_on_error=False)
+    return dg.verify(plan, model, layout=dg.Layout(stage=stage, shared={"table": TIE[stage]}), raise_on_error=False)
 
 
 @pytest.mark.parametrize("sharded", [0, 1, 2], ids=["whole", "one stage sharded", "both sharded"])
@@ -123,25 +123,98 @@ def test_ties_that_the_user_declares_across_stages(fault, sharded):
     assert found == ([(f"shared-{fault}-differ", TIE, (2, 3))] if fault else [])
 
 
-def tied_again():
-    mesh = jobs.init_device_mesh("cpu", (2,))
-    found = {}
-    for how in ("apart", "head left to the root", "untied in one unit", "one unit", "tp"):
-        model = models.tiny()
-        plan = models.plan_of(model)
-        if how == "tp":
-            jobs.parallelize_module(model, mesh, {"embed": jobs.RowwiseParallel(), "head": jobs.ColwiseParallel()})
-        else:
-            if how == "untied in one unit":
-                model = models.tiny(tied=False)
-            units = {"apart": [model.embed, model.head], "head left to the root": [model.embed]}
-            for unit in [*units.get(how, [[model.embed, model.head]]), model]:
-                jobs.fully_shard(unit, mesh=mesh)
+def with_vocabulary(rows, tied=True):
+    model = models.tiny()
+    model.embed, model.head = nn.Embedding(rows, models.WIDTH), nn.Linear(models.WIDTH, rows)
+    if tied:
         model.head.weight = model.embed.weight
-        found[how] = [finding.code for finding in dg.verify(plan, model, raise_on_error=False).findings]
-    return found
+    return model
 
 
-def test_an_assignment_after_fsdp2_does_not_mend_a_tie():
-    split = {how: ["tie-split"] for how in ("apart", "head left to the root", "untied in one unit")}
-    assert ranks.same(ranks.run(2, tied_again)) == {**split, "one unit": [], "tp": []}
+def distance_after_training(model, alone, loss_of):
+    """All ranks take the same batches, so that they should end where one process does."""
+    for one in (model, alone):
+        optimizer = torch.optim.SGD(one.parameters(), lr=0.1, foreach=False)
+        for step in range(3):
+            loss_of(one, models.batch(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    whole = {name: param.full_tensor() for name, param in model.named_parameters()}
+    return models.distance({name: whole[name] for name, _ in alone.named_parameters()}, dict(alone.named_parameters()))
+
+
+def codes(catalog, model):
+    return [finding.code for finding in dg.verify(catalog, model, raise_on_error=False).findings]
+
+
+def tied_after_fsdp2(rows, units, after_forward):
+    alone = with_vocabulary(rows)
+    catalog = dg.Catalog.of(alone)
+    model = with_vocabulary(rows, tied=False)
+    for names in units:
+        jobs.fully_shard([getattr(model, name) for name in names], mesh=jobs.init_device_mesh("cpu", (2,)))
+    jobs.fully_shard(model, mesh=jobs.init_device_mesh("cpu", (2,)))
+    if after_forward:
+        with torch.no_grad():
+            model(models.batch(0))
+        model.reshard()
+    model.head.weight = model.embed.weight
+    before = codes(catalog, model)
+    trains_as_one = distance_after_training(model, alone, lambda one, batch: one(batch)) < 1e-5
+    return before, codes(catalog, model), trains_as_one
+
+
+UNITS = {"apart": [["embed"], ["head"]], "head in the root": [["embed"]], "both in the root": []}
+
+
+def ties_made_after_fsdp2():
+    cases = {"even": (38, False), "uneven": (37, False), "too late": (38, True)}
+    return {
+        (case, where): tied_after_fsdp2(rows, units, after_forward)
+        for case, (rows, after_forward) in cases.items()
+        for where, units in UNITS.items()
+    }
+
+
+def test_a_tie_made_after_fsdp2_is_named_exactly_when_it_trains_apart():
+    for (case, where), found in ranks.same(ranks.run(2, ties_made_after_fsdp2)).items():
+        expected = ([], [], True) if case == "even" else (["tie-split"], ["tie-split"], False)
+        assert found == expected, (case, where)
+
+
+def tied_after_tensor_parallelism():
+    model = models.tiny()
+    catalog = dg.Catalog.of(model)
+    styles = {"embed": jobs.RowwiseParallel(), "head": jobs.ColwiseParallel()}
+    jobs.parallelize_module(model, jobs.init_device_mesh("cpu", (2,)), styles)
+    model.head.weight = model.embed.weight
+    return codes(catalog, model)
+
+
+def test_an_assignment_mends_a_tie_after_tensor_parallelism():
+    assert ranks.same(ranks.run(2, tied_after_tensor_parallelism)) == []
+
+
+def qwen3_in_two_dimensions(folder):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    alone = AutoModelForCausalLM.from_pretrained(folder)
+    catalog = dg.Catalog.of(alone)
+    model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2, fsdp_size=2))
+    assert model.lm_head.weight.to_local().numel() * 4 == alone.lm_head.weight.numel()
+    before = codes(catalog, model)
+    distance = distance_after_training(model, alone, lambda one, batch: one(batch, labels=batch).loss)
+    return before, codes(catalog, model), distance < 1e-5
+
+
+@pytest.mark.slow
+def test_a_tied_model_that_transformers_shards_in_two_dimensions_is_whole(tmp_path):
+    pytest.importorskip("transformers.distributed.fsdp")
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = Qwen3Config(vocab_size=40, head_dim=4, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    torch.manual_seed(0)
+    Qwen3ForCausalLM(config).save_pretrained(tmp_path)
+    assert ranks.same(ranks.run(4, qwen3_in_two_dimensions, tmp_path, timeout=200)) == ([], [], True)

@@ -59,8 +59,7 @@ def _observe_each(job: Job) -> Iterator[Observation[ProgressByName] | NotChecked
             yield NotChecked(f"agreement of the optimizer's state ({reason})")
     by_peers: dict[str, ProgressByName] = defaultdict(dict)
     for name, progress in _progress(job).items():
-        param = job.params[name]
-        for peers in filter(is_replicated, job.live.adapter(param).state_peers(param)):
+        for peers in filter(is_replicated, job.live.spread(job.params[name]).state_peers):
             by_peers[replicas_key(peers)][name] = progress
     for key, its_progress in by_peers.items():
         yield Observation(f"{job.stage}/{key}", its_progress)

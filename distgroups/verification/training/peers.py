@@ -37,11 +37,10 @@ def find_peers(live: LiveModel) -> Peers:
     batch_grids = set()
     uncoupled_names = set()
     for name, ref in live.parameters.items():
-        adapter = live.adapter(ref.tensor)
-        process_groups = tuple(adapter.process_groups(ref.tensor))
-        grids.add(process_groups)
-        batch_grids.add(tuple(adapter.batch_groups(ref.tensor)))
-        if not process_groups:
+        spread = live.spread(ref.tensor)
+        grids.add(spread.process_groups)
+        batch_grids.add(spread.batch_groups)
+        if not spread.process_groups:
             uncoupled_names.add(name)
     ranks = _largest(grids)
     covering = [group for grid in grids for group in grid if group.size() == len(ranks) > 1]
