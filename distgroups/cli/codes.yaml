@@ -139,7 +139,9 @@
       cause: Tensors that were tied are now separate, even if they are still equal. They will train apart.
       remedy: Call `dg.retie`, or use `dg.materialize` in place of `to_empty`.
     tie-split:
-      cause: A tie spans two FSDP units, was made after `fully_shard`, or was split by tensor parallelism.
+      cause: >-
+        A tie spans two FSDP units or was split by tensor parallelism. Or it was made after `fully_shard`, with
+        unequal shards or after the first forward pass.
       remedy: Keep the tied modules in one unit. With tensor parallelism, tie them again after parallelizing.
     tie-declared:
       cause: The transformers config declares a tie that the model lacks.

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from distgroups.base.errors import ConfigError
 from distgroups.base.patches import Patches
 from distgroups.watching.settings import VARIABLE, Settings
+from distgroups.watching.signals import Relay, Witness
 from distgroups.watching.status import STATUS_JSON, Status, report_of, start_report, summary_of, write_whole
 
 _STARTUP_FOLDER = Path(__file__).with_name("startup")
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 60.0  # for the rest of a job to follow a rank that has ended it
-_FORWARDED_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def run_watched(command: Sequence[str], settings: Settings, report_path: Path | None) -> int:
@@ -36,10 +33,11 @@ def run_watched(command: Sequence[str], settings: Settings, report_path: Path | 
     # Beside the report, ranks on other machines may be able to reach it.
     beside = None if report_path is None else report_path.absolute().parent
     with tempfile.TemporaryDirectory(prefix=".distgroups-watch-", dir=beside, ignore_cleanup_errors=True) as folder:
-        job = _start(command, settings._replace(folder=folder))
         follower = _Follower(Path(folder), report_path)
-        with _signals_passed_to(job):
-            follower.follow(job)
+        with contextlib.closing(Witness(command)) as witness, Patches() as patches:
+            # The job starts first, so that it inherits the signals that we were told to ignore, as by nohup.
+            job = _start(command, settings._replace(folder=folder))
+            follower.follow(job, Relay(job, witness, patches))
 
     statuses = follower.statuses
     print(f"\n{summary_of(statuses)}", file=sys.stderr)
@@ -60,22 +58,6 @@ def _start(command: Sequence[str], settings: Settings) -> subprocess.Popen[bytes
         ) from error
 
 
-@contextlib.contextmanager
-def _signals_passed_to(job: subprocess.Popen[bytes]) -> Iterator[None]:
-    def forward(number: int, frame: Any) -> None:
-        job.send_signal(number)
-
-    def leave_to_terminal(number: int, frame: Any) -> None:
-        """It has interrupted the job too, and a second interrupt would cut the job's own clean-up short."""
-
-    handlers = {getattr(signal, name): forward for name in _FORWARDED_SIGNALS if hasattr(signal, name)}
-    handlers[signal.SIGINT] = leave_to_terminal if os.isatty(0) else forward
-    with Patches() as patches:
-        for number, handler in handlers.items():
-            patches.on_undo(functools.partial(signal.signal, number, signal.signal(number, handler)))
-        yield
-
-
 class _Follower:
     """Reads the processes' statuses while the job runs, and keeps the report file up to date."""
 
@@ -89,11 +71,12 @@ class _Follower:
     def statuses(self) -> list[Status]:
         return sorted(self._by_file.values(), key=lambda status: status.rank)
 
-    def follow(self, job: subprocess.Popen[bytes]) -> None:
+    def follow(self, job: subprocess.Popen[bytes], relay: Relay) -> None:
         ended_at = None
         while job.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(_POLL_SECONDS)
+            relay.pass_on()
             self._refresh()
             if ended_at is None and any(status.has_ended_job for status in self._by_file.values()):
                 ended_at = time.monotonic()

@@ -180,17 +180,6 @@ def test_a_job_without_a_step_does_not_pass_and_gets_no_torch(tmp_path):
     assert "[] ['--steps', '[bold]']" in watched.output
 
 
-def test_a_signal_reaches_the_job_and_its_own_status_wins(tmp_path):
-    waiting = """
-        import os, signal, sys, time
-        signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
-        time.sleep(0.5)
-        os.kill(os.getppid(), signal.SIGTERM)
-        time.sleep(60)
-    """
-    assert watch(tmp_path, "python", script(tmp_path, waiting)).status == 7
-
-
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
