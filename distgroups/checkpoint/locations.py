@@ -38,6 +38,12 @@ def storage_at(folder: Location) -> Storage:
     return FsspecStorage.at(text)
 
 
+def absolute(folder: Location) -> str:
+    """A path or a URL that means the same after `os.chdir`."""
+    storage = storage_at(folder)
+    return str(Path(storage.path()).absolute()) if isinstance(storage, LocalStorage) else _as_text(folder)
+
+
 def file_at(path: Location) -> FileLocation:
     text, chain_mark, chained = _as_text(path), "", ""
     if _URL.match(text) and "://" in text.partition("::")[0]:  # as in zip://inner/name::s3://bucket/archive
