@@ -18,6 +18,12 @@ def remaining_loss_scale(trainer: Any, optimizer: Any) -> float:
     return 1.0
 
 
+@reads("lightning")
+def logged_step(trainer: Any) -> int:
+    """The step under which Lightning logs this batch. Unlike `global_step`, it counts batches, and from 0."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
 def split_progress(trainer: Any) -> tuple[dict[str, Any], list[Any]]:
     """The counters of the fit loop, which are JSON, and the states of this rank's loaders, which it keeps with them."""
     progress = trainer.fit_loop.state_dict()

@@ -137,8 +137,13 @@ def saves_optimizer_its_own_way(trainer: Any) -> bool:
     return _overrides(trainer, (_SAVE_OPTIMIZER,))
 
 
-def builds_optimizer_its_own_way(trainer: Any) -> bool:
-    return _overrides(trainer, ("create_optimizer",))
+def chooses_what_to_decay(trainer: Any) -> bool:
+    return _overrides(trainer, ("get_decay_parameter_names",))
+
+
+@reads("transformers")
+def take_over_logged_rate(patches: Patches, trainer: Any, logged_rate: Original) -> None:
+    patches.wrap(trainer, "_get_learning_rate", logged_rate)
 
 
 @reads("transformers")

@@ -14,7 +14,6 @@ from distgroups.cli.models import plan_for
 from distgroups.cli.output import stdout_to_stderr
 from distgroups.config import check_accelerate_config, check_deepspeed_config
 from distgroups.config.checks.codes import ConfigCode
-from distgroups.config.checks.sections import FORCE_CPU_OPTIMIZER
 from distgroups.config.files import ACCELERATE_FILE, render
 from distgroups.config.launch_file import is_launch_file
 from distgroups.config.memory import estimate
@@ -145,11 +144,7 @@ def check_file(
 def _without_rates(report: Report) -> Report:
     """Without a recipe the plan's rates are only examples, so a file cannot be blamed for having others."""
     about_rates = (ConfigCode.OUTRANKED.value, ConfigCode.FLATTENS_LR.value)
-    kept = tuple(
-        finding
-        for finding in report.findings
-        if finding.code not in about_rates or FORCE_CPU_OPTIMIZER in finding.names
-    )
+    kept = tuple(finding for finding in report.findings if finding.code not in about_rates)
     if kept == report.findings:
         return report
     return Report(kept, (*report.skipped, "the file's rates and decay against the plan (no recipe was given)"))

@@ -69,7 +69,7 @@ def accelerate_config(
 
 def _is_from_transformers(catalog: Catalog) -> bool:
     """Only `from_pretrained` heeds the setting. Any other model is built whole on every rank."""
-    return any("PreTrainedModel" in use.modules for entry in catalog for use in entry.uses)
+    return any("PreTrainedModel" in use.modules for entry in catalog for use in entry.registrations)
 
 
 def _deepspeed_section(config_file: str, stage: int, nodes: int) -> dict[str, Any]:

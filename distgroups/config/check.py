@@ -16,7 +16,7 @@ from distgroups.base.documents import MAX_DEPTH, read_document
 from distgroups.base.errors import ConfigError, require
 from distgroups.base.report import Finding, Report, Severity
 from distgroups.config.checks import blocks, keys, params, values
-from distgroups.config.checks.codes import ConfigCode
+from distgroups.config.checks.codes import ConfigCode, error_if_planned
 from distgroups.config.checks.sections import TOTAL_BATCH, Config, Reader
 from distgroups.config.plans import require_plan
 from distgroups.planning import Plan
@@ -32,8 +32,9 @@ def check_deepspeed_config(
 ) -> Report:
     """Check a DeepSpeed config, or the JSON file that holds one, against the installed DeepSpeed.
 
-    It is judged as `prepare` judges it, or with ``trainer=True`` as `prepare_trainer` does. Pass ``bare=True``
-    if it goes straight to `deepspeed.initialize`. `ranks` is the data-parallel size, for the batch sizes.
+    It is taken to be for accelerate, or with ``trainer=True`` for Trainer. Pass ``bare=True`` if it goes straight
+    to `deepspeed.initialize`. With a plan, it is also judged as `prepare` or `prepare_trainer` judges it.
+    `ranks` is the data-parallel size, for the batch sizes.
 
     Example:
         >>> report = dg.check_deepspeed_config({"train_micro_batch_size_per_gpu": 4, "gradient_clipping": "1.0"})
@@ -77,18 +78,18 @@ def check_for_reader(settings: Config, plan: Plan | None, reader: Reader, ranks:
     if malformed:
         return Report(malformed, skipped=("everything else",))
 
-    findings = [*keys.check_keys(settings), *keys.check_types(settings), *params.check_params(settings)]
-    findings += values.check_auto(settings, reader)
+    findings = [*keys.check_keys(settings), *params.check_params(settings)]
+    findings += keys.check_types(settings, error_if_planned(plan))
+    findings += values.check_auto(settings, reader, error_if_planned(plan))
     findings += values.check_batch_sizes(settings, ranks)
     findings += values.check_stage(settings)
-    findings += blocks.check_blocks(settings, plan, reader)
+    if plan is not None:
+        findings += blocks.check_blocks(settings, plan, reader)
     findings += values.check_clipping(settings)
 
     skipped = []
     if ranks is None and TOTAL_BATCH in settings:
         skipped.append("the batch sizes against the number of ranks (none was given)")
-    if plan is None and "scheduler" in settings:
-        skipped.append("the scheduler against the groups (no plan was given)")
     return Report(tuple(findings), tuple(skipped))
 
 

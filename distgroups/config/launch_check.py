@@ -12,6 +12,7 @@ from distgroups.base.errors import ConfigError, missing_extra
 from distgroups.base.report import Report
 from distgroups.config.check import check_accelerate_can_read, check_deepspeed_config
 from distgroups.config.checks import fsdp, launcher
+from distgroups.config.checks.codes import error_if_planned
 from distgroups.config.launch_file import LaunchFile
 from distgroups.config.plans import require_plan
 from distgroups.planning import Plan
@@ -43,7 +44,7 @@ def check_accelerate_config(
     findings = (
         *launcher.check_keys(launch),
         *launcher.check_choices(launch),
-        *launcher.check_processes(launch),
+        *launcher.check_processes(launch, error_if_planned(plan)),
         *launcher.check_idle_sections(launch),
     )
     backend = Report()
@@ -57,6 +58,7 @@ def check_accelerate_config(
 def _check_fsdp(launch: LaunchFile, plan: Plan | None) -> Report:
     findings = list(fsdp.check_settings(launch))
     if plan is not None:
+        findings += fsdp.check_groups_are_possible(launch)
         findings += fsdp.check_classes(launch, plan.catalog)
     elif fsdp.classes_to_wrap(launch):
         return Report(tuple(findings), ("the classes to wrap against the model (none was given)",))

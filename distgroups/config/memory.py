@@ -28,7 +28,7 @@ def estimate(plan: Plan, backend: Backend, ranks: int, nodes: int = 1, precision
     """For a model that is loaded in fp32. None if the backend cannot run on that many ranks."""
     elements = sum(entry.numel for entry in plan.catalog)
     trainable = sum(entry.numel for entry in plan.catalog if entry.trainable)
-    planned = sum(plan.catalog[name].numel for param_group in plan.layout for name in param_group.names)
+    planned = sum(plan.catalog[name].numel for param_group in plan.planned_groups for name in param_group.names)
     if backend.zero_stage is not None:
         return _under_zero(backend.zero_stage, elements, planned, ranks, precision)
     shards = _shard_count(backend, ranks, nodes)

@@ -18,7 +18,7 @@ def require_plan(plan: Plan) -> None:
 def planned_rates(plan: Plan) -> list[float]:
     """The lr of each group that `plan.groups` gives for an unwrapped model without DeepSpeed's experts."""
     rates = []
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         dtypes = {plan.catalog[name].dtype for name in param_group.names}
         rates += [param_group.options["lr"]] * len(dtypes)
     return rates
@@ -28,8 +28,8 @@ def unit_classes(catalog: Catalog) -> list[str]:
     """The block classes that can be FSDP units without splitting a tie."""
     unfit = set(_GENERIC_CLASSES)
     for entry in catalog.select(lambda entry: entry.tied):
-        is_within_one_block = entry.layer is not None and len({use.layer for use in entry.uses}) == 1
+        is_within_one_block = entry.layer is not None and len({use.layer for use in entry.registrations}) == 1
         if not is_within_one_block:
-            unfit.update(class_name for use in entry.uses for class_name in use.modules)
+            unfit.update(class_name for use in entry.registrations for class_name in use.modules)
     block_classes = dict.fromkeys(class_name for _, class_name in catalog.blocks)
     return [class_name for class_name in block_classes if class_name not in unfit]

@@ -24,7 +24,7 @@ RATE_KEYS = {
     "OneCycleLR": RateKeys("max_lr"),
     "CyclicLR": RateKeys("max_lr", ("base_lr",)),
 }
-_DEFAULT_RATES = {"lr_range_test_min_lr": 1e-3}
+_DEFAULT_RATES = {"lr_range_test_min_lr": 1e-3, "warmup_max_lr": 1e-3}
 
 
 def with_rate_for_each_group(
@@ -42,3 +42,11 @@ def with_rate_for_each_group(
         if isinstance(given, int | float) and base_lr:
             spread[key] = [given * rate / base_lr for rate in rates]
     return spread
+
+
+def peak_rate(scheduler_type: str, params: Mapping[str, Any]) -> Any:
+    """The rate that the block puts in place of the optimizer's, as it is written. None if there is none."""
+    keys = RATE_KEYS.get(scheduler_type)
+    if keys is None or keys.peak is None:
+        return None
+    return params.get(keys.peak, _DEFAULT_RATES.get(keys.peak) if keys.has_default else None)

@@ -13,11 +13,14 @@ from distgroups.base.errors import ConfigError, warn
 from distgroups.base.patches import Patches
 from distgroups.config.checks.sections import section
 from distgroups.config.schedules import with_rate_for_each_group
-from distgroups.integrations.optimizers import Factory, Makers
+from distgroups.integrations.deepspeed_settings import keep_optimizer
+from distgroups.integrations.optimizers import Factory, Makers, build_optimizer
 from distgroups.planning import Plan
 from distgroups.planning.plan import base_lr
 
 _TORCH_ADAM_KEYS = {*inspect.signature(torch.optim.AdamW).parameters, "adam_w_mode"}
+_AUTO_IN_ACCELERATE = {"weight_decay": 0.0}
+_ADAMS = {"adam", "adamw", "fusedadam", "deepspeedcpuadam"}
 
 
 class Steps(NamedTuple):
@@ -40,8 +43,8 @@ def prepare_with_blocks(
     config = accelerator.state.deepspeed_plugin.deepspeed_config
     with Patches() as patches:
         if "optimizer" in config:
-            _warn_if_another_kind(config["optimizer"], optimizer)
-            options = {**getattr(optimizer, "defaults", {}), **plan.defaults}
+            _require_same_kind(config["optimizer"], optimizer)
+            options = {**_AUTO_IN_ACCELERATE, **getattr(optimizer, "defaults", {}), **plan.defaults}
             _set_params(patches, config, "optimizer", _filled(section(config["optimizer"], "params"), options))
             optimizer = DummyOptim(plan.groups(model))
         schedulers = []
@@ -56,15 +59,17 @@ def prepare_with_blocks(
         return accelerator.prepare(model, optimizer, *schedulers)
 
 
-def honour_in_trainer(patches: Patches, trainer: Any, plan: Plan, make: Makers | None) -> None:
+def require_same_kind_in_trainer(config: Mapping[str, Any], plan: Plan, model: nn.Module, make: Makers) -> None:
+    if "optimizer" in config:
+        _require_same_kind(config["optimizer"], build_optimizer(make, plan, model, elementwise=True))
+        warn("The DeepSpeed config has an optimizer block, whose options are used in place of the optimizer's.")
+
+
+def honour_in_trainer(patches: Patches, trainer: Any, plan: Plan) -> None:
     """Trainer fills in "auto" itself, and then hands accelerate stand-ins for what the blocks name."""
     from accelerate.utils import DummyOptim
 
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
-    if not has_blocks(config):
-        return
-    if "optimizer" in config and make is not None:
-        warn("The DeepSpeed config has an optimizer block, which is used in place of the optimizer given.")
 
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         optimizer = trainer.optimizer
@@ -74,6 +79,7 @@ def honour_in_trainer(patches: Patches, trainer: Any, plan: Plan, make: Makers |
             optimizer.params = plan.groups(trainer.model)
             trainer.lr_scheduler = None  # DeepSpeed is about to call create_scheduler, which keeps one that exists
         with Patches() as meanwhile:
+            keep_optimizer(meanwhile, config)
             _fit_to_plan(meanwhile, trainer.accelerator, plan, optimizer)
             return original(*args, **kwargs)
 
@@ -137,7 +143,15 @@ def _with_steps(params: Mapping[str, Any], steps: Steps) -> dict[str, Any]:
     return _filled(params, {"warmup_num_steps": steps.warmup or shortest_warmup, "total_num_steps": steps.total})
 
 
-def _warn_if_another_kind(block: Mapping[str, Any], optimizer: Any) -> None:
+def _require_same_kind(block: Mapping[str, Any], optimizer: Any) -> None:
+    """A plan's rates are chosen for one kind of optimizer. `optimizer` is the script's, or None."""
     class_name = type(optimizer).__name__
-    if isinstance(optimizer, torch.optim.Optimizer) and class_name.lower() != block["type"].lower():
-        warn(f"The DeepSpeed config's optimizer block names {block['type']}, which is used in place of {class_name}.")
+    kinds = {class_name.lower(), block["type"].lower()}
+    if optimizer is None or len(kinds) == 1:
+        return
+    if not kinds <= _ADAMS:
+        raise ConfigError(
+            f"The DeepSpeed config's optimizer block names {block['type']}, and the script's optimizer is "
+            f"{class_name}. Remove the block, or pass None for the optimizer."
+        )
+    warn(f"The DeepSpeed config's optimizer block names {block['type']}, which is used in place of {class_name}.")

@@ -1,9 +1,10 @@
-"""Make the DeepSpeed config that accelerate holds keep the plan, and train as the other backends do."""
+"""Run the DeepSpeed config that accelerate holds with the meaning that it has for accelerate alone."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from distgroups.base.errors import ConfigError, warn
@@ -12,7 +13,7 @@ from distgroups.base.report import Report
 from distgroups.catalog import Catalog
 from distgroups.config.check import check_for_reader
 from distgroups.config.checks.codes import ConfigCode
-from distgroups.config.checks.sections import FORCE_CPU_OPTIMIZER, MICRO_BATCH, TOTAL_BATCH, ZERO, Reader
+from distgroups.config.checks.sections import FORCE_CPU_OPTIMIZER, MICRO_BATCH, TOTAL_BATCH, ZERO, Reader, is_offloaded
 from distgroups.config.deepspeed import buffer_sizes
 from distgroups.planning import Plan
 
@@ -28,18 +29,10 @@ def require_sound(config: dict[str, Any], plan: Plan, reader: Reader) -> None:
             warn(f"In the DeepSpeed config, {finding.message}")
 
 
-def fill_in_defaults(config: dict[str, Any], accelerator: Any) -> None:
-    """These last, since the engine and the accelerator go on reading the config."""
-    if config.get("gradient_clipping", "auto") == "auto":
-        PROCESS_WIDE.set_item(config, "gradient_clipping", 0.0)
-        warn(
-            'The DeepSpeed config sets no gradient_clipping, or leaves it "auto". So it is off, '
-            "as on other backends (accelerate and DeepSpeed alone would clip at 1.0). "
-            "accelerator.clip_grad_norm_ does nothing under DeepSpeed: set the value in the config."
-        )
+def fill_in_micro_batch(config: dict[str, Any], accelerator: Any) -> None:
+    """accelerate takes it from a loader, and `prepare` has none. It lasts, since the accelerator goes on reading it."""
     if config.get(MICRO_BATCH) == "auto":
         PROCESS_WIDE.set_item(config, MICRO_BATCH, _micro_batch_size(config, accelerator))
-    PROCESS_WIDE.set_item(config, FORCE_CPU_OPTIMIZER, False)  # accelerate's swap would cut off the scheduler
 
 
 def _micro_batch_size(config: dict[str, Any], accelerator: Any) -> int:
@@ -61,14 +54,44 @@ def _micro_batch_size(config: dict[str, Any], accelerator: Any) -> int:
 
 def fill_in_buffer_sizes(config: dict[str, Any], model: nn.Module, catalog: Catalog) -> None:
     """accelerate works them out from `model.config.hidden_size`, and refuses a model that has none."""
-    if hasattr(getattr(model, "config", None), "hidden_size"):
+    model_config = getattr(model, "config", None)
+    if hasattr(model_config, "hidden_size") or hasattr(model_config, "hidden_sizes"):
         return
     for key, size in buffer_sizes(catalog, stage=3).items():
         if config[ZERO].get(key) == "auto":
             PROCESS_WIDE.set_item(config[ZERO], key, size)
 
 
+def for_offload(optimizer: Any, config: dict[str, Any], device: torch.device) -> Any:
+    """The optimizer to run. Under offload, accelerate alone turns any into DeepSpeedCPUAdam, even SGD.
+
+    Here only torch's Adam is, and before it has a scheduler. On CPU ranks it stays, to save minutes of compiling.
+    """
+    from accelerate.utils.deepspeed import map_pytorch_optim_to_deepspeed
+
+    is_deepspeeds = type(optimizer).__module__.startswith("deepspeed.")
+    if is_deepspeeds or not is_offloaded(config) or not config.get(FORCE_CPU_OPTIMIZER, True):
+        return optimizer
+    if _steps_as_cpu_adam(optimizer):
+        return optimizer if device.type == "cpu" else map_pytorch_optim_to_deepspeed(optimizer)
+    problem = f"DeepSpeed's optimizer for offload would take other steps than this {type(optimizer).__name__}."
+    remedy = f'Write "{FORCE_CPU_OPTIMIZER}": false to keep it, or use AdamW.'
+    if FORCE_CPU_OPTIMIZER in config:
+        raise ConfigError(f"The DeepSpeed config asks for a swap of the optimizer, but {problem} {remedy}")
+    warn(f"{problem} So it is kept, where accelerate alone would swap it. {remedy}")
+    return optimizer
+
+
+def _steps_as_cpu_adam(optimizer: Any) -> bool:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    is_adamw = type(optimizer) is torch.optim.AdamW  # all that accelerate looks at
+    return all(
+        group["decoupled_weight_decay"] == is_adamw and not group["amsgrad"] and not group["maximize"]
+        for group in optimizer.param_groups
+    )
+
+
 def keep_optimizer(patches: Patches, config: dict[str, Any]) -> None:
-    """Unless told otherwise, accelerate swaps any offloaded optimizer for DeepSpeedCPUAdam."""
-    if FORCE_CPU_OPTIMIZER not in config:
-        patches.set_item(config, FORCE_CPU_OPTIMIZER, False)
+    """Have accelerate and DeepSpeed take the optimizer that `for_offload` chose."""
+    patches.set_item(config, FORCE_CPU_OPTIMIZER, False)

@@ -18,7 +18,7 @@ _SAVE_EVERY = 500
 
 def prepare_trainer(
     trainer: Any,
-    plan: Plan,
+    plan: Plan | None = None,
     optimizer: Makers | None = None,
     *,
     every: int = 100,
@@ -29,13 +29,16 @@ def prepare_trainer(
     save_by_name: bool = True,
     elementwise: Elementwise = None,
     checkpoints: str | os.PathLike[str] | None = None,
+    strict: bool = True,
 ) -> Callable[[], None]:
     """Make a transformers Trainer train with the plan's groups. Call it before `trainer.train()`.
 
-    It also adds a callback that verifies at the start and each `every` steps, and then logs each group's
-    lr and norms. It returns a function that undoes all this, and a second call replaces the first.
+    It also adds a callback that verifies at the start and each `every` steps, and then adds each group's
+    lr and norms to Trainer's next row of the log. It returns a function that undoes all this, and a second call
+    replaces the first.
 
     Args:
+        plan: By default, the training arguments' rate and decay, with `recipes.no_decay()`.
         optimizer: A class, or a function of the groups. By default, the one that the training arguments name.
             The plan's options outrank the arguments'. A dict of those, by the plan's `optimizer` label,
             makes one `WholeTensorOptimizer`.
@@ -46,17 +49,21 @@ def prepare_trainer(
             backend or rank count. If false, Trainer writes its own format.
         checkpoints: A path or a URL. Trainer's checkpoints then go there in the background, as with `Checkpoints`, and
             ``train(resume_from_checkpoint=True)`` resumes from the newest, or starts afresh if there is none.
+        strict: If false, a resume may drop saved state, start the optimizer afresh, or match its state by position.
 
     Example:
         >>> from transformers import Trainer, TrainingArguments
         >>> trainer = Trainer(model, TrainingArguments("out", use_cpu=True))
-        >>> undo = dg.prepare_trainer(trainer, plan, every=50)  # and then trainer.train()
+        >>> undo = dg.prepare_trainer(trainer, every=50)  # and then trainer.train()
     """
     require("transformers")
-    from distgroups.integrations.trainer import install
+    from distgroups.integrations.trainer import Options, install
+    from distgroups.integrations.trainer_settings import plan_from_arguments
 
+    if plan is None:
+        plan = plan_from_arguments(trainer)
     monitor = Monitor(plan, every=every, layout=layout, ignore=ignore, raise_on_error=raise_on_error, timeout=timeout)
-    return install(trainer, plan, optimizer, monitor, save_by_name, elementwise, checkpoints)
+    return install(trainer, monitor, Options(optimizer, elementwise, save_by_name, checkpoints, strict))
 
 
 def lightning_callback(
@@ -70,6 +77,7 @@ def lightning_callback(
     checkpoints: str | os.PathLike[str] | None = None,
     save_every: int = _SAVE_EVERY,
     keep: int | None = None,
+    strict: bool = True,
 ) -> Any:
     """A Lightning callback that verifies at the start and each `every` steps, and logs each group's lr and norms.
 
@@ -81,6 +89,7 @@ def lightning_callback(
         checkpoints: A path or a URL. `fit` then resumes from the newest checkpoint there, if there is one, and saves
             there in the background, as with `Checkpoints`: each `save_every` steps, and at the end.
         keep: How many of those checkpoints to keep. By default, all.
+        strict: As for `Checkpoints.resume`.
 
     Example:
         >>> import lightning
@@ -93,7 +102,7 @@ def lightning_callback(
     monitor = Monitor(plan, every=every, layout=layout, ignore=ignore, raise_on_error=raise_on_error, timeout=timeout)
     require_counts(save_every=save_every)
     if checkpoints is not None:
-        return SavingCallback(monitor, SaveSettings(checkpoints, save_every, keep))
-    if keep is not None or save_every != _SAVE_EVERY:
-        raise ConfigError("save_every= and keep= need checkpoints=, the path or URL to save to.")
+        return SavingCallback(monitor, SaveSettings(checkpoints, save_every, keep, strict))
+    if keep is not None or save_every != _SAVE_EVERY or not strict:
+        raise ConfigError("save_every=, keep= and strict= need checkpoints=, the path or URL to save to.")
     return PlanCallback(monitor)

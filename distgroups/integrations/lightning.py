@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from distgroups.backends.lightning_internals import remaining_loss_scale
+from distgroups.backends.lightning_internals import logged_step, remaining_loss_scale
 from distgroups.integrations.monitor import Monitor, MonitoredRun
 
 
@@ -34,7 +34,7 @@ class PlanCallback(Callback):
         stats = {} if self._run is None else self._run.end_batch()
         if stats:
             for logger in trainer.loggers:
-                logger.log_metrics(stats, step=trainer.global_step)
+                logger.log_metrics(stats, step=logged_step(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         run, self._run = self._run, None  # ddp_spawn pickles callbacks

@@ -30,6 +30,7 @@ class SaveSettings(NamedTuple):
     root: Location
     every: int
     keep: int | None
+    strict: bool
 
 
 class _Resumed(NamedTuple):

@@ -13,6 +13,7 @@ from distgroups import verification
 from distgroups.backends import accelerate_internals
 from distgroups.backends.optimizers.whole import LabelPart
 from distgroups.base.errors import BackendError, ConfigError, PlanError
+from distgroups.base.patches import Patches
 from distgroups.base.report import Report
 from distgroups.config.checks.sections import Reader
 from distgroups.config.plans import require_plan
@@ -86,7 +87,8 @@ def prepare(
         verify_job(model, values=False)
     convert_for_transformer_engine(accelerator, model, plan.catalog)
     if accelerator.state.deepspeed_plugin is not None:
-        prepared = _build_then_wrap(accelerator, model, plan, makers, scheduler, steps, elementwise)
+        with Patches() as patches:
+            prepared = _build_then_wrap(patches, accelerator, model, plan, makers, scheduler, steps, elementwise)
     else:
         prepared = _wrap_then_build(accelerator, model, plan, makers, scheduler, elementwise)
     for wrapper in prepared.schedulers:
@@ -121,6 +123,7 @@ def _require_factories(accelerator: Accelerator, makers: Makers, scheduler: Fact
 
 
 def _build_then_wrap(
+    patches: Patches,
     accelerator: Accelerator,
     model: nn.Module,
     plan: Plan,
@@ -140,16 +143,19 @@ def _build_then_wrap(
             "To train both, make an accelerator for each."
         )
     deepspeed_settings.require_sound(config, plan, Reader.PREPARE)
-    deepspeed_settings.fill_in_defaults(config, accelerator)
+    deepspeed_settings.fill_in_micro_batch(config, accelerator)
     deepspeed_settings.fill_in_buffer_sizes(config, model, plan.catalog)
     if len(makers) > 1:
         optimizer = build_optimizer(makers, plan, model, elementwise=elementwise)
+        deepspeed_settings.keep_optimizer(patches, config)
         return _one_engine_for_several(accelerator, model, plan, optimizer, list(makers), scheduler, steps)
     ((label, make),) = makers.items()
     if "optimizer" in config:  # it only lends the block its defaults
         optimizer = None if make is None else build_optimizer(make, plan, model, elementwise=True)
     else:
         optimizer = build_optimizer(make, plan, model, label, elementwise=elementwise, will_be_sharded=True)
+        optimizer = deepspeed_settings.for_offload(optimizer, config, accelerator.device)
+        deepspeed_settings.keep_optimizer(patches, config)
     if deepspeed_blocks.has_blocks(config):
         prepared = deepspeed_blocks.prepare_with_blocks(accelerator, model, plan, optimizer, scheduler, steps)
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from distgroups.base.errors import warn
 from distgroups.base.patches import Patches
 
 
@@ -20,11 +19,19 @@ def save_whole_model(patches: Patches, trainer: Any) -> None:
         is_checkpoint = _internal_call and output_dir is not None
         if is_checkpoint or plugin.state_dict_type == StateDictType.FULL_STATE_DICT:
             return original(output_dir, _internal_call)
-        if not accelerator.is_fsdp2 and accelerator.device.type == "cpu":
-            warn("save_model() writes no weights, since FSDP1 crashes when it gathers them on CPU ranks. Use dg.save.")
-            return original(output_dir, _internal_call)
         with Patches() as meanwhile:
             meanwhile.set_attribute(plugin, "state_dict_type", StateDictType.FULL_STATE_DICT)
             return original(output_dir, _internal_call)
 
     patches.wrap(trainer, "save_model", save_model)
+    if not accelerator.is_fsdp2 and accelerator.device.type == "cpu":
+        patches.wrap(accelerator, "get_state_dict", _gather_without_offload)
+
+
+def _gather_without_offload(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """accelerate has FSDP1 move the gathered weights to the CPU, which crashes the process if they are there."""
+    from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+
+    config = FullStateDictConfig(offload_to_cpu=False, rank0_only=True)
+    with FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):
+        return model.state_dict()

@@ -39,13 +39,23 @@ class _Found(NamedTuple):
     is_native: bool  # whether Trainer reads that format on this backend
     named: NamedState | None = None  # the state in a pickle, if its names can be recovered
 
+    @property
+    def shortfall(self) -> str | None:
+        """Why a resume would not go on as the saved run would have. It continues a sentence about the folder."""
+        if self.saved_as is Format.NO_STATE:
+            return "holds no optimizer state, so the optimizer and the schedule would start afresh in mid-run"
+        if self.saved_as is Format.PLAIN and self.named is None:
+            return "has no parameter names, so the optimizer's state would be matched to the groups by position"
+        return None
+
 
 class Resumer:
     """Trainer loads the weights, and then the optimizer. Where it cannot do the first, the second step does both."""
 
-    def __init__(self, trainer: Any, monitor: Monitor) -> None:
+    def __init__(self, trainer: Any, monitor: Monitor, strict: bool) -> None:
         self._trainer = trainer
         self._monitor = monitor
+        self._strict = strict
         self._plan = monitor.plan
         # Now, while the model is not wrapped.
         self._trainers_groups = trainers_groups(trainer.model, self._plan.catalog, trainer.get_decay_parameter_names)
@@ -80,10 +90,10 @@ class Resumer:
         elif found.is_native:
             with _as_checkpoint_error(folder):
                 original(folder)
-        if found.saved_as is Format.NO_STATE:
-            self._warn(f"{folder} holds no optimizer state, so the optimizer and the schedule start afresh.")
-        elif found.saved_as is Format.PLAIN and found.named is None:
-            self._warn(f"The optimizer in {folder} has no parameter names, so its state was matched by position.")
+        if found.shortfall is not None:
+            self._warn(f"{folder} {found.shortfall}.")
+        if found.saved_as is Format.FSDP_SHARDED and self._strict:
+            self._require_moments(folder)
 
     def load_best(self, original: Original) -> None:
         folder = Path(self._trainer.state.best_model_checkpoint)
@@ -91,6 +101,14 @@ class Resumer:
             original()
         else:
             self._load(folder)
+
+    def _require_moments(self, folder: str) -> None:
+        optimizer = self._trainer.optimizer
+        if self._trainer.accelerator.is_fsdp2 and "betas" in optimizer.defaults and not optimizer.state:
+            raise CheckpointError(
+                f"accelerate has dropped the Adam moments in {folder}, as its release 1.11 does under FSDP2. "
+                "Upgrade it, or run `distgroups convert` on the folder and resume from the new one."
+            )
 
     def _warn(self, message: str) -> None:
         if self._ranks().is_first:
@@ -131,7 +149,13 @@ class Resumer:
                 )
             if saved_as is Format.DEEPSPEED:
                 self._require_deepspeed_groups(folder)
-        return _Found(saved_as, is_native, named)
+        found = _Found(saved_as, is_native, named)
+        if self._strict and found.shortfall is not None:
+            raise CheckpointError(
+                f"{folder} {found.shortfall}. To go on all the same, pass strict=False to prepare_trainer. "
+                "Or start a new run from its weights."
+            )
+        return found
 
     def _plan_restore(self, found: _Found) -> TorchStateRestore | None:
         """Collective. None if the state is left to Trainer, which is right where the groups are as they were."""
@@ -149,7 +173,7 @@ class Resumer:
             raise CheckpointError(f"{error} {_REMEDY}") from error
 
     def _planned_groups(self) -> NameGroups:
-        return [list(param_group.names) for param_group in self._plan.layout]
+        return [list(param_group.names) for param_group in self._plan.planned_groups]
 
     def _require_deepspeed_groups(self, folder: Path) -> None:
         """ZeRO loads by position, and silently gives weights to the wrong parameters if the sizes allow."""
@@ -170,6 +194,7 @@ class Resumer:
             trainer_files.our_save_in(folder) or folder,
             optimizer,
             scheduler=scheduler,
+            strict=self._strict,
             layout=self._monitor.layout,
             timeout=self._monitor.timeout,
         )

@@ -44,8 +44,8 @@ def require_fit(trainer: Any, root: Location, monitor: Monitor, save_by_name: bo
 class RunKeeper(Resumer):
     """Trainer resumes only from a local folder. It is shown a temporary one, which holds nothing but its progress."""
 
-    def __init__(self, trainer: Any, monitor: Monitor, root: Location) -> None:
-        super().__init__(trainer, monitor)
+    def __init__(self, trainer: Any, monitor: Monitor, strict: bool, root: Location) -> None:
+        super().__init__(trainer, monitor, strict)
         self._root = root
         self._run: Checkpoints | None = None
         self._optimizer_of_run: Any = None

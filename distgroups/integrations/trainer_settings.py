@@ -8,17 +8,57 @@ from typing import Any
 
 import torch
 
+from distgroups import recipes
+from distgroups.backends import trainer_internals
 from distgroups.backends.deepspeed_setup import warn_once_if_too_old
-from distgroups.backends.trainer_internals import builds_optimizer_its_own_way
 from distgroups.base.errors import BackendError, ConfigError, warn
-from distgroups.config.checks.sections import Reader
+from distgroups.catalog import Catalog
+from distgroups.checkpoint.conversion.positions import trainers_groups
+from distgroups.config.checks.sections import Reader, section
+from distgroups.config.schedules import peak_rate
 from distgroups.integrations.accelerator import launcher_flag
 from distgroups.integrations.deepspeed_settings import require_sound
 from distgroups.integrations.optimizers import Factory, Makers
-from distgroups.planning import Plan
+from distgroups.planning import Plan, where
+from distgroups.planning.options import is_rate
 
 _OPTION_OF_ARGUMENT = {"learning_rate": "lr", "weight_decay": "weight_decay"}
 _ARGUMENTS_THAT_CARRY_GROUPS = {"params", "model", "optimizer_dict"}
+_BLOCKS_DEFAULT_LR = 1e-3  # that of each optimizer that DeepSpeed builds
+
+
+def plan_from_arguments(trainer: Any) -> Plan:
+    """The rate and the decay that Trainer would use alone. A subclass that says what to decay is followed."""
+    catalog = Catalog.of(trainer.model)
+    exemptions: Any = recipes.no_decay()
+    if trainer_internals.chooses_what_to_decay(trainer):
+        _, exempt = trainers_groups(trainer.model, catalog, trainer.get_decay_parameter_names)
+        exemptions = [where(*exempt).set(weight_decay=0.0)] if exempt else []
+    options = arguments_of(trainer)
+    if trainer.optimizer_cls_and_kwargs is not None:
+        options["lr"] = trainer.optimizer_cls_and_kwargs[1].get("lr", options["lr"])
+    if trainer.is_deepspeed_enabled:
+        options = _as_blocks_say(deepspeed_config_of(trainer), options)
+    return Plan(catalog, exemptions, **options)
+
+
+def arguments_of(trainer: Any) -> dict[str, Any]:
+    """The rate and the decay, by the names that a plan has for them."""
+    return {option: getattr(trainer.args, argument) for argument, option in _OPTION_OF_ARGUMENT.items()}
+
+
+def _as_blocks_say(config: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer block takes from the arguments only what it leaves "auto". A schedule's peak outranks both."""
+    options = dict(arguments)
+    if "optimizer" in config:
+        written = {"lr": _BLOCKS_DEFAULT_LR, **section(section(config, "optimizer"), "params")}
+        options = {key: value for key, value in arguments.items() if key in written}
+        options |= {key: written[key] for key in options if is_rate(written[key])}
+    scheduler = section(config, "scheduler")
+    peak = peak_rate(str(scheduler.get("type")), section(scheduler, "params"))
+    if is_rate(peak):
+        options["lr"] = peak
+    return options
 
 
 def check_settings(trainer: Any, plan: Plan) -> None:
@@ -49,12 +89,6 @@ def optimizer_from_arguments(trainer: Any, plan: Plan) -> Factory:
         raise ConfigError(
             f"The optimizer that Trainer is set to use ({name}) chooses its own groups and would discard the plan's. "
             "Pick another optim, or pass an optimizer to prepare_trainer."
-        )
-    if builds_optimizer_its_own_way(trainer):
-        warn(
-            f"{type(trainer).__name__} has a create_optimizer of its own, and the plan takes its place. Settings that "
-            "only it reads, such as a LoRA+ ratio, have no effect: write them as rules. "
-            "To silence this, pass the optimizer's class to prepare_trainer."
         )
     options = {"weight_decay": trainer.args.weight_decay, **kwargs}
     options["lr"] = plan.defaults.get("lr", trainer.args.learning_rate)
@@ -88,3 +122,14 @@ def _warn_about_unused_arguments(args: Any, plan: Plan) -> None:
         is_default = given == getattr(type(args), argument)  # a subclass may have a default of its own
         if given != planned and not is_default:
             warn(f"{argument}={given} in the training arguments is not used: the plan's {option}={planned} is.")
+
+
+def require_same_arguments(trainer: Any, plan: Plan, at_first: dict[str, Any]) -> None:
+    """`at_first` is what `arguments_of` gave when the plan was put in."""
+    for option, value in arguments_of(trainer).items():
+        if value not in (at_first[option], plan.defaults.get(option, value)):
+            raise ConfigError(
+                f"The training arguments' {option} has changed to {value} since prepare_trainer, which fixed it at "
+                f"{plan.defaults[option]}. Call prepare_trainer after the change. For a search, make a Trainer for "
+                "each trial."
+            )

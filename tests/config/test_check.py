@@ -3,6 +3,7 @@ import json
 import pytest
 
 import distgroups as dg
+from distgroups.config.checks.sections import FORCE_CPU_OPTIMIZER
 from tests.support import models
 
 PLAN = models.plan_of(models.tiny())
@@ -22,6 +23,8 @@ def adamw(**params):
     [
         ({"zero_optimisation": {"stage": 3}}, "unknown-key", "error", "Did you mean zero_optimization"),
         (scheduler("StepLR", step_size=9) | {"zero_optimization": {"stage": 2}}, "conflict", "error", "in the script"),
+        ({"stage": 3, "zero_optimization": {"stage": 3}}, "unknown-key", "warning", "ignored"),
+        ({"gradient_clipping_": 1}, "unknown-key", "warning", "ignored"),
         ({"stage": 3}, "unknown-key", "error", "belongs inside zero_optimization"),
         ({"zero_optimization": {"stage": 2, "overlap_com": True}}, "unknown-key", "error", "Did you mean overlap_comm"),
         ({"zero_optimization": {"stage": 2, "offload_optimizer": {"devise": "cpu"}}}, "unknown-key", "error", "device"),
@@ -36,7 +39,7 @@ def adamw(**params):
         ({"zero_optimization": {"stage": 3, "sub_group_size": "auto"}}, "auto", "error", "sub_group_size"),
         ({"gradient_clipping": "1.0"}, "value", "error", "without quotes"),
         ({"gradient_clipping": float("nan")}, "value", "error", "is nan"),
-        ({"gradient_clipping": -1}, "value", "error", "is -1"),
+        ({"gradient_clipping": -1}, "value", "warning", "is -1"),
         (adamw(lr="1e-4"), "value", "error", "optimizer.params.lr is '1e-4'"),
         (adamw(betas=0.9), "value", "error", "list of numbers"),
         (adamw(weight_decy=0.1), "unknown-key", "error", "Did you mean weight_decay"),
@@ -135,3 +138,25 @@ def test_what_only_the_integrations_put_right_is_found_for_deepspeed_alone(chang
     (found,) = dg.check_deepspeed_config(BASE | change, PLAN, bare=True).findings
     assert (found.code, found.severity) == (f"config-{code}", severity) and said in found.message
     assert dg.check_deepspeed_config(BASE | change, PLAN).ok
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        adamw(lr=1),
+        {"optimizer": {"type": "Muon"}, "zero_optimization": {"stage": 2}},
+        scheduler("WarmupLR", warmup_max_lr=0.1),
+        scheduler("WarmupLR", warmup_max_lr=[1, 5]),
+        {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}, FORCE_CPU_OPTIMIZER: True},
+    ],
+)
+def test_without_a_plan_nothing_is_said_about_one(change, bare):
+    report = dg.check_deepspeed_config(BASE | change, bare=bare)
+    assert (report.findings, report.skipped) == ((), ())
+
+
+@pytest.mark.parametrize("change", [{"zero_optimization": {"reduce_bucket_size": "auto"}}, {"scheduler": {}}])
+def test_what_deepspeed_passes_over_is_an_error_only_with_a_plan(change):
+    reports = [dg.check_deepspeed_config(BASE | change, plan, bare=True) for plan in (None, PLAN)]
+    assert [finding.severity for report in reports for finding in report.findings] == ["warning", "error"]

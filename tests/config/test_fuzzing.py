@@ -25,7 +25,7 @@ SCALARS = [*NUMBERS, None, True, False, "", "auto", "1.0", "cpu", "WarmupLR", "O
 def arbitrary(rng, depth=3):
     kind = rng.choice(["scalar", "scalar", "rates", "list", "object"]) if depth else "scalar"
     if kind == "rates":
-        return [rng.choice(NUMBERS) for _ in PLAN.layout]
+        return [rng.choice(NUMBERS) for _ in PLAN.planned_groups]
     if kind == "list":
         return [arbitrary(rng, depth - 1) for _ in range(rng.randrange(3))]
     if kind == "object":

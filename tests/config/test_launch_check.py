@@ -84,7 +84,8 @@ def test_the_example_configs_have_no_findings(backend):
     ("config", "code", "severity", "said"),
     [
         (fsdp() | {"num_proceses": 2}, "unknown-key", "error", "Did you mean num_processes"),
-        (fsdp(fsdp_use_orig_param=True), "unknown-key", "error", "Did you mean fsdp_use_orig_params"),
+        (fsdp(fsdp_forward_prefech=True), "unknown-key", "error", "Did you mean fsdp_forward_prefetch"),
+        (fsdp(fsdp_use_orig_param=True), "unknown-key", "warning", "Did you mean fsdp_use_orig_params"),
         (fsdp(fsdp_backward_prefetch_policy="BACKWARD_PRE"), "unknown-key", "warning", "ignored"),
         (fsdp(fsdp_use_orig_params=False), "flat-params", "error", "Set it to true"),
         (wrapping("LlamaDecoderLayer"), "wrap-class", "error", "Its blocks are Block"),
@@ -102,7 +103,7 @@ def test_the_example_configs_have_no_findings(backend):
         (COMMON | {"distributed_type": "NO"}, "conflict", "error", "starts one process"),
         (COMMON, "value", "error", "distributed_type is not set"),
         (zero(zero_stage=2, offload_param_device="cpu"), "no-effect", "warning", "offload_param"),
-        (zero(zero_stage=2, gradient_clipping=-1), "value", "error", "gradient_clipping"),
+        (zero(zero_stage=2, gradient_clipping="high"), "value", "error", "gradient_clipping"),
         (zero(deepspeed_config_file="ds.json", zero_stage=2), "conflict", "error", "zero_optimization.stage"),
         (zero(deepspeed_config_file="ds.json") | {"mixed_precision": "bf16"}, "conflict", "error", "bf16.enabled"),
         (zero(deepspeed_config_file="absent.json"), "file", "error", "not a file"),
@@ -112,6 +113,12 @@ def test_the_example_configs_have_no_findings(backend):
 def test_each_mistake_is_found(config, code, severity, said):
     (found,) = dg.check_accelerate_config(config, PLAN).findings
     assert (found.code, found.severity) == (f"config-{code}", severity) and said in found.message
+
+
+def test_without_a_plan_what_the_launcher_runs_has_no_error():
+    assert dg.check_accelerate_config(fsdp(fsdp_use_orig_params=False)).findings == ()
+    assert dg.check_accelerate_config(fsdp() | {"num_machines": 3}).ok
+    assert dg.check_accelerate_config(COMMON | {"distributed_type": "NO"}).ok
 
 
 @pytest.mark.parametrize("config", [fsdp(), INLINE, fsdp(fsdp_version=2)])

@@ -20,7 +20,8 @@ CHECKPOINTED = {"FSDP_ACTIVATION_CHECKPOINTING": "true"}
 
 
 def zero(stage, **more):
-    return {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": str(stage), **more}
+    launched = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": str(stage)}
+    return launched | {"ACCELERATE_GRADIENT_CLIPPING": "0"} | more
 
 
 SETUPS = {

@@ -79,7 +79,7 @@ def train(stage, scheduler):
     ],
 )
 def test_prepare_follows_the_blocks_with_the_plans_groups(stage, blocks, scheduler, factors, tmp_path):
-    config = copied(stage, **blocks)
+    config = copied(stage, **blocks, gradient_clipping=0)
     assert dg.check_deepspeed_config(config, models.plan_of(models.tiny())).findings == ()
     weights = run_with(config, tmp_path, train, stage, scheduler)
     assert models.distance(weights, one_process(models.tiny(), torch.nn.Module.__call__, factors)) < 5e-6
@@ -158,10 +158,10 @@ OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cp
     ("change", "make", "said"),
     [
         ({"optimizer": {"type": "AdamW"}}, None, "runs AdamW."),
-        ({"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}, models.adamw, "SGD, which is used in place"),
-        (OFFLOAD | {"zero_force_ds_cpu_optimizer": True}, models.adamw, "runs AdamW. In the DeepSpeed config"),
+        ({"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}, None, "runs SGD."),
+        (OFFLOAD | {"zero_force_ds_cpu_optimizer": True}, models.adamw, "runs AdamW."),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "1e-4"}}}, None, "config-value"),
-        ({"gradient_cliping": 1}, models.adamw, "Did you mean gradient_clipping"),
+        ({"prescale_gradient": 1}, models.adamw, "Did you mean prescale_gradients"),
     ],
 )
 def test_a_file_runs_exactly_if_it_passes_the_check(change, make, said, tmp_path):
@@ -173,3 +173,15 @@ def test_a_file_runs_exactly_if_it_passes_the_check(change, make, said, tmp_path
 
 def test_a_total_that_nobody_gave_is_asked_for(tmp_path):
     assert "Pass total_steps=" in run_with(copied(2, scheduler=DECAY), tmp_path, outcome, models.adamw)
+
+
+@pytest.mark.parametrize(
+    ("change", "make", "said"),
+    [
+        ({"optimizer": {"type": "SGD"}}, models.adamw, "refused: The DeepSpeed config's optimizer block names SGD"),
+        (OFFLOAD | {"zero_force_ds_cpu_optimizer": True}, torch.optim.SGD, "refused: The DeepSpeed config asks"),
+        (OFFLOAD, torch.optim.SGD, "runs SGD. DeepSpeed's optimizer for offload would take other steps"),
+    ],
+)
+def test_the_scripts_optimizer_never_turns_into_another_kind(change, make, said, tmp_path):
+    assert run_with(copied(2) | change, tmp_path, outcome, make).startswith(said)

@@ -25,9 +25,11 @@ class Recorder(Logger):
 
     def __init__(self):
         self.rows = []
+        self.steps = []
 
     def log_metrics(self, metrics, step=None):
         self.rows.append(metrics)
+        self.steps.append(step)
 
     def log_hyperparams(self, params):
         pass
@@ -111,6 +113,22 @@ def test_each_of_several_optimizers_is_measured_at_its_own_step(every, norms):
     module = TwoOptimizers()
     logged = fit(module, [1, 10, 100], dg.lightning_callback(module.plan, every=every))
     assert logged.column("grad_norm/default") == pytest.approx(norms)
+
+
+class LogsItsBatch(TwoOptimizers):
+    def training_step(self, batch):
+        self.log("batch", float(batch))
+        super().training_step(batch)
+
+
+def test_the_users_rows_are_as_they_were_and_ours_have_their_steps():
+    module = LogsItsBatch()
+    with_us = fit(module, [1, 10, 100], log_every_n_steps=1)
+    alone = fit(LogsItsBatch(), [1, 10, 100], lightning.Callback(), log_every_n_steps=1)
+    rows = list(zip(with_us.steps, with_us.rows, strict=True))
+    assert [(step, row) for step, row in rows if "batch" in row] == list(zip(alone.steps, alone.rows, strict=True))
+    norms = {step: row["grad_norm/default"] for step, row in rows if "batch" not in row}
+    assert norms == pytest.approx({step: row["batch"] for step, row in rows if "batch" in row})
 
 
 def test_a_failure_to_measure_ends_the_job_only_if_errors_should(monkeypatch):

@@ -88,6 +88,7 @@ def test_prepare_starts_with_one_cycle_and_planned_betas(backend):
 
 def one_cycle_in_trainer(folder):
     trainer, _ = make_trainer("ddp", folder)
+    trainer.args.logging_steps = 1
 
     def create_scheduler(num_training_steps, optimizer=None):
         trainer.lr_scheduler = one_cycle(trainer.optimizer)

@@ -12,6 +12,7 @@ from tests.integrations import differing
 from tests.integrations.test_accelerate import assert_engaged
 from tests.integrations.test_trainer import make_trainer
 from tests.support import models, ranks, trainers
+from tests.support.warning_filters import warnings_as
 
 LOCAL = "model.norm.weight"
 
@@ -101,15 +102,35 @@ class OwnWays(Trainer):
         super()._save_optimizer_and_scheduler(output_dir)
 
 
-def test_what_a_subclass_loses_or_keeps_is_said(tmp_path):
-    trainers.forget_earlier_trainers()
-    model = models.llama()
-    trainer = OwnWays(model, trainers.arguments("ddp", tmp_path), train_dataset=trainers.DATA)
-    plan = dg.Plan(dg.Catalog.of(model), lr=trainer.args.learning_rate, weight_decay=trainer.args.weight_decay)
-    with pytest.warns(dg.DistgroupsWarning) as caught:
-        dg.prepare_trainer(trainer, plan)
-    first, second = (str(one.message) for one in caught)
-    assert "create_optimizer of its own" in first and "saves the optimizer itself" in second
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dg.prepare_trainer(trainer, plan, torch.optim.AdamW, save_by_name=False)
+class OwnOptimizer(Trainer):
+    def create_optimizer(self, *args):
+        if self.optimizer is None:
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+        return super().create_optimizer(*args)
+
+
+def test_a_subclass_that_leaves_the_optimizer_to_trainer_gets_the_plans_groups(tmp_path):
+    trainer = OwnWays(models.llama(), trainers.arguments("one", tmp_path), train_dataset=trainers.DATA)
+    with pytest.warns(dg.DistgroupsWarning, match="saves the optimizer itself"):
+        dg.prepare_trainer(trainer)
+    with warnings_as("error"):
+        dg.prepare_trainer(trainer, save_by_name=False)
+        optimizer = trainer.create_optimizer()
+    assert [param_group["name"] for param_group in optimizer.param_groups] == ["default", "no_decay"]
+
+
+def test_a_subclass_loses_its_own_optimizer_only_to_one_that_is_named(tmp_path):
+    trainer = OwnOptimizer(models.llama(), trainers.arguments("one", tmp_path), train_dataset=trainers.DATA)
+    dg.prepare_trainer(trainer)
+    with pytest.raises(dg.ConfigError, match="builds an optimizer of its own"):
+        trainer.train()
+    dg.prepare_trainer(trainer, optimizer=torch.optim.AdamW)
+    assert type(trainer.create_optimizer()) is torch.optim.AdamW
+
+
+def test_a_rate_that_changes_afterwards_is_not_ignored(tmp_path):
+    trainer = trainers.make("one", models.llama(), tmp_path)
+    dg.prepare_trainer(trainer)
+    trainer.args.learning_rate = 0.5  # as each trial of a search does
+    with pytest.raises(dg.ConfigError, match="lr has changed to"):
+        trainer.train()

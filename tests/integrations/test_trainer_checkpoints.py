@@ -98,7 +98,10 @@ def unusable(folder):
     with pytest.raises(dg.CheckpointError, match="not known to suit SGD"):
         train("ddp", folder, resume=checkpoint, optim="sgd")
     one_group = {"state": {}, "param_groups": [{"params": [0]}]}
-    for content, said in [(one_group, "in its own format"), (fractions.Fraction(1), "more than tensors")]:
+    for content, said in [
+        (one_group, "by position"),
+        (fractions.Fraction(1), "more than tensors"),
+    ]:
         dist.barrier()
         if dist.get_rank() == 0:
             torch.save(content, checkpoint / "optimizer.pt")
@@ -114,6 +117,20 @@ def unusable(folder):
 
 def test_what_cannot_be_resumed_is_an_error(tmp_path):
     ranks.run(2, unusable, tmp_path)
+
+
+def test_a_checkpoint_without_the_optimizer_resumes_only_if_asked(tmp_path):
+    def resume(**options):
+        trainer = trainers.make("one", models.llama(1), tmp_path / "again")
+        dg.prepare_trainer(trainer, **options)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+        return {int(state["step"]) for state in trainer.optimizer.state.values()}
+
+    trainers.make("one", models.llama(), tmp_path, save_only_model=True).train()
+    with pytest.raises(dg.CheckpointError, match="strict=False"):
+        resume()
+    with pytest.warns(dg.DistgroupsWarning, match="holds no optimizer state"):
+        assert resume(strict=False) == {2}
 
 
 def best_at_end(backend, make_model, folder):

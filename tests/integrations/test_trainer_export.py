@@ -12,19 +12,12 @@ def train_and_save(backend, folder):
     dg.prepare_trainer(trainer, plan)
     trainer.train()
     assert_engaged(trainer.model_wrapped, backend)
-    if backend == "fsdp1":
-        with pytest.warns(dg.DistgroupsWarning, match="writes no weights"):
-            trainer.save_model()
-    else:
-        trainer.save_model()
+    trainer.save_model()
     return trainer.accelerator.state.fsdp_plugin.state_dict_type.name
 
 
-def test_save_model_writes_the_model_under_a_sharded_state_dict(tmp_path):
-    assert ranks.same(ranks.run(2, train_and_save, "fsdp2", tmp_path)) == "SHARDED_STATE_DICT"
+@pytest.mark.parametrize("backend", ["fsdp1", "fsdp2"])
+def test_save_model_writes_the_model_under_a_sharded_state_dict(backend, tmp_path):
+    assert ranks.same(ranks.run(2, train_and_save, backend, tmp_path)) == "SHARDED_STATE_DICT"
     saved = dict(LlamaForCausalLM.from_pretrained(tmp_path).named_parameters())
     assert models.distance(saved, one_process()[0]) < 5e-6
-
-
-def test_where_it_cannot_it_says_so(tmp_path):
-    assert ranks.same(ranks.run(2, train_and_save, "fsdp1", tmp_path)) == "SHARDED_STATE_DICT"

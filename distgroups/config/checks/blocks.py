@@ -1,4 +1,4 @@
-"""What the optimizer and scheduler blocks would do to a plan. Without one, these are warnings."""
+"""What the optimizer and scheduler blocks would do to a plan."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from distgroups.backends.suitability import MUON_LABEL, deepspeed_gives_muon, ne
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import bullets, by_reason
 from distgroups.config.checks.codes import ConfigCode
-from distgroups.config.checks.sections import FORCE_CPU_OPTIMIZER, ZERO, Config, Reader, is_offloaded, section
+from distgroups.config.checks.sections import ZERO, Config, Reader, section
 from distgroups.config.plans import planned_rates
 from distgroups.config.schedules import RATE_KEYS
 from distgroups.planning import Plan, muon_choice
@@ -19,16 +19,20 @@ from distgroups.planning.options import is_rate
 from distgroups.planning.plan import base_lr
 
 _REGROUPING_OPTIMIZERS = ("muon", "muadam", "muadamw", "musgd")
+# Trainer insists that these equal its arguments, and prepare_trainer compares those with the plan.
+_HELD_TO_ARGUMENTS = {"optimizer.params.lr", "optimizer.params.weight_decay", "scheduler.params.warmup_max_lr"}
 _USE_OURS = "Remove the optimizer block, and give prepare or WholeTensorOptimizer a maker for each label."
 
 
-def check_blocks(config: Config, plan: Plan | None, reader: Reader) -> Iterator[Finding]:
-    yield from _check_optimizer(config, plan, reader)
-    if plan is not None and section(config, "optimizer"):
+def check_blocks(config: Config, plan: Plan, reader: Reader) -> Iterator[Finding]:
+    if section(config, "optimizer"):
+        yield from _check_optimizer(config, reader)
         yield from _check_muon(config["optimizer"], plan)
     yield from _check_scheduler(section(config, "scheduler"), plan, reader)
-    if plan is not None and reader is Reader.PREPARE:  # Trainer holds the file to its arguments, which are compared
-        yield from _check_outranked(config, plan)
+    if reader is not Reader.BARE:
+        for finding in _check_outranked(config, plan):
+            if reader is Reader.PREPARE or _HELD_TO_ARGUMENTS.isdisjoint(finding.names):
+                yield finding
 
 
 def _check_muon(block: Config, plan: Plan) -> Iterator[Finding]:
@@ -45,38 +49,30 @@ def _check_muon(block: Config, plan: Plan) -> Iterator[Finding]:
         yield ConfigCode.UNSUITED.finding("error", ["optimizer.type"], text)
 
 
-def _check_optimizer(config: Config, plan: Plan | None, reader: Reader) -> Iterator[Finding]:
-    if not section(config, "optimizer"):
-        if reader is Reader.PREPARE and is_offloaded(config) and config.get(FORCE_CPU_OPTIMIZER):
-            text = (
-                "is not followed, since accelerate would replace the optimizer and cut off its scheduler. "
-                "For DeepSpeedCPUAdam, pass that class or write an optimizer block."
-            )
-            yield ConfigCode.OUTRANKED.finding("warning", [FORCE_CPU_OPTIMIZER], text)
-        return
+def _check_optimizer(config: Config, reader: Reader) -> Iterator[Finding]:
     optimizer_type = str(config["optimizer"].get("type"))
     if optimizer_type.lower() in _REGROUPING_OPTIMIZERS:
         text = f"is {optimizer_type}, which makes groups of its own. Choose another, or remove the block."
-        yield ConfigCode.OPTIMIZER_BLOCK.finding(_severity(plan), ["optimizer.type"], text)
+        yield ConfigCode.OPTIMIZER_BLOCK.finding("error", ["optimizer.type"], text)
     elif needs_matrices(optimizer_type) and section(config, ZERO).get("stage"):
         text = f"is {optimizer_type}, which needs whole tensors, and ZeRO hands it flat shards. "
         text += "Remove the block, and pass its class to prepare or WholeTensorOptimizer."
-        yield ConfigCode.OPTIMIZER_BLOCK.finding(_severity(plan), ["optimizer.type"], text)
+        yield ConfigCode.OPTIMIZER_BLOCK.finding("error", ["optimizer.type"], text)
     elif reader is Reader.BARE:
         text = "keeps the groups only if deepspeed.initialize gets model_parameters=plan.groups(model)."
         yield ConfigCode.OPTIMIZER_BLOCK.finding("warning", ["optimizer"], text)
 
 
-def _check_scheduler(scheduler: Config, plan: Plan | None, reader: Reader) -> Iterator[Finding]:
+def _check_scheduler(scheduler: Config, plan: Plan, reader: Reader) -> Iterator[Finding]:
     rate_keys = RATE_KEYS.get(str(scheduler.get("type")))
     if rate_keys is None:
         return
     params = section(scheduler, "params")
     given = params.get(rate_keys.main)
     keys = [f"scheduler.params.{rate_keys.main}"]
-    rates = [] if plan is None else planned_rates(plan)
+    rates = planned_rates(plan)
     if isinstance(given, list):
-        if rates and not _are_in_proportion(given, rates):
+        if not _are_in_proportion(given, rates):
             text = f"does not follow the plan's groups, which have {rates}."
             yield ConfigCode.FLATTENS_LR.finding("error", keys, text)
         return
@@ -84,7 +80,7 @@ def _check_scheduler(scheduler: Config, plan: Plan | None, reader: Reader) -> It
     plan_has_one_rate = len(set(rates)) == 1
     if reader is Reader.BARE and sets_one_rate and not plan_has_one_rate:
         text = "gives every group the same lr. Write a list with one for each group, or use WarmupCosineLR."
-        yield ConfigCode.FLATTENS_LR.finding(_severity(plan), keys, text)
+        yield ConfigCode.FLATTENS_LR.finding("error", keys, text)
 
 
 def _check_outranked(config: Config, plan: Plan) -> Iterator[Finding]:
@@ -105,10 +101,6 @@ def _outranked(key: str, given: Any, planned: Any) -> Iterator[Finding]:
     if given != planned and (is_rate(given) or isinstance(given, tuple)):
         text = f'is {given}, which is not used: the plan\'s {planned} is. Write "auto", or change the plan.'
         yield ConfigCode.OUTRANKED.finding("warning", [key], text)
-
-
-def _severity(plan: Plan | None) -> Severity:
-    return "warning" if plan is None else "error"
 
 
 def _are_in_proportion(peaks: list[Any], rates: list[float]) -> bool:

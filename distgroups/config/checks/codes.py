@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import listing
+from distgroups.planning import Plan
 
 
 class ConfigCode(enum.Enum):
@@ -32,3 +33,8 @@ class ConfigCode(enum.Enum):
     def finding(self, severity: Severity, keys: Sequence[str], text: str) -> Finding:
         """`text` continues a sentence that starts with the keys."""
         return Finding(self.value, severity, f"{listing(keys)} {text}", tuple(keys))
+
+
+def error_if_planned(plan: Plan | None) -> Severity:
+    """For a setting that accelerate and DeepSpeed run, though not as it reads."""
+    return "warning" if plan is None else "error"

@@ -20,7 +20,7 @@ _FALSE = ("false", "no", "n", "f", "off", "0")
 def check_settings(launch: LaunchFile) -> Iterator[Finding]:
     fsdp = launch.fsdp
     if launch.fsdp_version == "1":
-        yield from _check_version_1(fsdp, launch.options("fsdp_config"))
+        yield from _check_strategy(fsdp, launch.options("fsdp_config"))
     elif launch.fsdp_version != "2":
         yield ConfigCode.VALUE.finding("error", ["fsdp_config.fsdp_version"], "must be 1 or 2.")
     elif str(fsdp[_RESHARD]).lower() not in (*_TRUE, *_FALSE):
@@ -33,10 +33,13 @@ def check_settings(launch: LaunchFile) -> Iterator[Finding]:
         yield ConfigCode.VALUE.finding("error", [f"fsdp_config.{CLASSES}"], text)
 
 
-def _check_version_1(fsdp: dict[str, Any], written: dict[str, Any]) -> Iterator[Finding]:
-    if str(fsdp["fsdp_use_orig_params"]).lower() not in _TRUE:
+def check_groups_are_possible(launch: LaunchFile) -> Iterator[Finding]:
+    if launch.fsdp_version == "1" and str(launch.fsdp["fsdp_use_orig_params"]).lower() not in _TRUE:
         text = "is false, so each unit is one flat parameter and there can be no groups. Set it to true."
         yield ConfigCode.FLAT_PARAMS.finding("error", ["fsdp_config.fsdp_use_orig_params"], text)
+
+
+def _check_strategy(fsdp: dict[str, Any], written: dict[str, Any]) -> Iterator[Finding]:
     strategy = str(fsdp["fsdp_sharding_strategy"]).upper()
     if str(written.get(_RESHARD, strategy)).upper() not in (strategy, "TRUE"):
         text = f"is not read under FSDP1, which will use {strategy}. Set fsdp_sharding_strategy."
@@ -51,7 +54,7 @@ def classes_to_wrap(launch: LaunchFile) -> list[str]:
 
 def check_classes(launch: LaunchFile, catalog: Catalog) -> Iterator[Finding]:
     keys = [f"fsdp_config.{CLASSES}"]
-    known = {class_name for entry in catalog for use in entry.uses for class_name in use.modules}
+    known = {class_name for entry in catalog for use in entry.registrations for class_name in use.modules}
     block_classes = list(dict.fromkeys(class_name for _, class_name in catalog.blocks))
     tied = list(catalog.select(lambda entry: entry.tied))
     for class_name in dict.fromkeys(classes_to_wrap(launch)):
@@ -66,7 +69,7 @@ def check_classes(launch: LaunchFile, catalog: Catalog) -> Iterator[Finding]:
             continue
         split = [entry for entry in tied if _splits(class_name, entry, block_classes)]
         if split:
-            names = listing([use.name for use in split[0].uses], separator=" = ")
+            names = listing([use.name for use in split[0].registrations], separator=" = ")
             text = (
                 f"names {class_name}, which would split the tie {names}. "
                 "prepare and prepare_trainer wrap around it; accelerate alone does not. Leave the class out."
@@ -83,8 +86,8 @@ def _remedy(class_name: str, known: set[str], block_classes: list[str]) -> str:
 
 
 def _splits(class_name: str, entry: Entry, block_classes: list[str]) -> bool:
-    inside = [use for use in entry.uses if class_name in use.modules]
-    if len(inside) < len(entry.uses):
+    inside = [use for use in entry.registrations if class_name in use.modules]
+    if len(inside) < len(entry.registrations):
         return bool(inside)
     if class_name in block_classes:
         return len({use.layer for use in inside}) > 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from distgroups.backends import accelerate_schema
-from distgroups.base.report import Finding
+from distgroups.base.report import Finding, Severity
 from distgroups.base.text import suggest
 from distgroups.config.checks.codes import ConfigCode
 from distgroups.config.checks.sections import ZERO, Config, section
@@ -41,7 +41,7 @@ def check_keys(launch: LaunchFile) -> Iterator[Finding]:
             option = option_name(name, key)
             if option not in options:
                 # Many working files keep a key of an older release, which is less like today's than a typo is.
-                is_typo = bool(suggest(option, options, cutoff=0.92))
+                is_typo = bool(suggest(option, options.keys() - launch.options(name).keys(), cutoff=0.92))
                 text = f"is not a key that accelerate reads, so it is ignored.{suggest(option, options, cutoff=0.8)}"
                 yield ConfigCode.UNKNOWN_KEY.finding("error" if is_typo else "warning", [f"{name}.{key}"], text)
 
@@ -62,7 +62,7 @@ def check_choices(launch: LaunchFile) -> Iterator[Finding]:
             yield ConfigCode.VALUE.finding("error", [key], f"is {given[key]!r:.40}, not one of {', '.join(choices)}.")
 
 
-def check_processes(launch: LaunchFile) -> Iterator[Finding]:
+def check_processes(launch: LaunchFile, if_fewer_start: Severity) -> Iterator[Finding]:
     counts = {key: launch.settings.get(key, 1) for key in ("num_processes", "num_machines")}
     not_counts = [key for key, count in counts.items() if type(count) is not int or count == 0 or count < -1]
     if not_counts:
@@ -73,10 +73,10 @@ def check_processes(launch: LaunchFile) -> Iterator[Finding]:
     starts_one = launch.distributed_type in ("NO", "MULTI_CPU") and not launch.settings.get("mpirun_config")
     if processes > 1 and processes % machines:
         text = f"is {processes} on all machines together, which {machines} machines cannot share evenly."
-        yield ConfigCode.CONFLICT.finding("error", ["num_processes"], text)
+        yield ConfigCode.CONFLICT.finding(if_fewer_start, ["num_processes"], text)
     elif starts_one and processes > machines:
         text = f"is {launch.distributed_type}, which starts one process, not {processes}. MULTI_GPU runs on CPU too."
-        yield ConfigCode.CONFLICT.finding("error", ["distributed_type"], text)
+        yield ConfigCode.CONFLICT.finding(if_fewer_start, ["distributed_type"], text)
 
 
 def check_idle_sections(launch: LaunchFile) -> Iterator[Finding]:

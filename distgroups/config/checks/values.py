@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from distgroups.base.report import Finding
+from distgroups.base.report import Finding, Severity
 from distgroups.config.checks.codes import ConfigCode
 from distgroups.config.checks.sections import (
     ACCUMULATION,
@@ -22,6 +22,7 @@ from distgroups.config.targets import ZERO_STAGES
 from distgroups.planning.options import is_rate
 
 _KEYS_WHERE_DEEPSPEED_READS_AUTO = ("keep_in_fp32_modules", "replace_method")
+_SECTIONS_THAT_DROP_AUTO = (f"{ZERO}.", "fp16.", "bf16.")  # DeepSpeed takes its default in its place
 _FILLED_IN = {
     *BATCH_KEYS,
     "gradient_clipping",
@@ -41,16 +42,22 @@ _EFFECTIVE_STAGES = {
 }
 
 
-def check_auto(config: Config, reader: Reader) -> Iterator[Finding]:
-    names = [setting.name for setting in walk(config) if setting.value == "auto"]
-    names = [name for name in names if not name.endswith(_KEYS_WHERE_DEEPSPEED_READS_AUTO)]
+def check_auto(config: Config, reader: Reader, if_dropped: Severity) -> Iterator[Finding]:
+    left_open = [
+        setting
+        for setting in walk(config)
+        if setting.value == "auto" and not setting.name.endswith(_KEYS_WHERE_DEEPSPEED_READS_AUTO)
+    ]
+    severity: Severity = "error"
     if reader is Reader.BARE:
         text = 'cannot be "auto", which DeepSpeed itself does not fill in. Write values.'
+        if all(setting.name.startswith(_SECTIONS_THAT_DROP_AUTO) for setting in left_open):
+            severity = if_dropped
     else:
-        names = [name for name in names if name not in _FILLED_IN]
+        left_open = [setting for setting in left_open if setting.name not in _FILLED_IN]
         text = 'cannot be "auto", since neither accelerate nor Trainer fills that in. Write a value, or leave it out.'
-    if names:
-        yield ConfigCode.AUTO.finding("error", names, text)
+    if left_open:
+        yield ConfigCode.AUTO.finding(severity, [setting.name for setting in left_open], text)
 
 
 def check_batch_sizes(config: Config, ranks: int | None) -> Iterator[Finding]:
@@ -102,7 +109,9 @@ def check_clipping(config: Config) -> Iterator[Finding]:
     keys = ["gradient_clipping"]
     norm = config.get("gradient_clipping")
     if "gradient_clipping" not in config:
-        text = "is not set, so DeepSpeed clips at 1.0, and under dg.prepare not at all. Write 0 or the norm you want."
+        text = "is not set, so DeepSpeed clips at 1.0. Write 0 or the norm you want."
         yield ConfigCode.IMPLICIT_CLIPPING.finding("warning", keys, text)
+    elif isinstance(norm, int | float) and norm < 0:
+        yield ConfigCode.VALUE.finding("warning", keys, f"is {norm!r:.40}, which DeepSpeed reads as none. Write 0.")
     elif norm != "auto" and not is_rate(norm):
         yield ConfigCode.VALUE.finding("error", keys, f"is {norm!r:.40}. Write a norm without quotes, or 0 for none.")
