@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import posixpath
-from collections.abc import Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import fsspec
+from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from distgroups.base.errors import CheckpointError, MissingExtraError
@@ -16,6 +19,8 @@ from distgroups.checkpoint.storage import NewFile, ShortFileError, Storage, Stor
 from distgroups.sharding.heartbeat import beat
 
 _REQUEST_BYTES = 32 << 20
+_RETRY_SECONDS = (0.1, 0.5, 2.0)
+_Answer = TypeVar("_Answer")
 
 
 @contextlib.contextmanager
@@ -34,6 +39,27 @@ def _info(file_system: Any, path: str) -> dict[str, Any]:
     return file_system.info(path)
 
 
+def _list(file_system: Any, folder: str) -> dict[str, dict[str, Any]]:
+    file_system.invalidate_cache(folder)
+    listed = file_system.ls(folder, detail=True)
+    inside = [entry for entry in listed if entry["name"].strip("/") != folder.strip("/")]
+    return dict(sorted({posixpath.basename(entry["name"].rstrip("/")): entry for entry in inside}.items()))
+
+
+def _doubting_404(request: Callable[[], _Answer], witness: Callable[[], object], path: str) -> _Answer:
+    """A store may say "not found" of what it has. That is believed if it says so twice and `witness` finds nothing."""
+    with contextlib.suppress(FileNotFoundError):
+        return request()
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except FileNotFoundError:
+            if not witness():
+                raise
+        time.sleep(seconds)
+    raise OSError(errno.EIO, f'the store has {path}, and yet keeps answering "not found"')
+
+
 class FsspecFile(StoredFile):
     """Each read asks for just its range."""
 
@@ -41,7 +67,7 @@ class FsspecFile(StoredFile):
     def __init__(self, file_system: Any, path: str) -> None:
         self._file_system = file_system
         self._path = path
-        self.size = _info(file_system, path)["size"]
+        self.size = self._ask(functools.partial(_info, file_system, path))["size"]
 
     @_as_os_error()
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -49,7 +75,8 @@ class FsspecFile(StoredFile):
             raise ShortFileError
         for start in range(0, len(buffer), _REQUEST_BYTES):
             part = buffer[start : start + _REQUEST_BYTES]
-            data = self._file_system.cat_file(self._path, start=offset + start, end=offset + start + len(part))
+            span = {"start": offset + start, "end": offset + start + len(part)}
+            data = self._ask(functools.partial(self._file_system.cat_file, self._path, **span))
             if len(data) != len(part):
                 raise OSError(errno.EIO, f"{len(data)} bytes came in answer to a request for {len(part)}")
             part[:] = data
@@ -57,6 +84,10 @@ class FsspecFile(StoredFile):
 
     def close(self) -> None:
         pass
+
+    def _ask(self, request: Callable[[], _Answer]) -> _Answer:
+        folder, name = posixpath.split(self._path)
+        return _doubting_404(request, lambda: name in _list(self._file_system, folder), self._path)
 
 
 class FsspecUpload(NewFile):
@@ -120,7 +151,7 @@ class FsspecStorage(Storage):
         return FsspecStorage(self._file_system, self._path_of(name), self.path(name))
 
     def is_folder(self) -> bool:
-        return self._type_of(self._folder) == "directory"
+        return self._describe(self._folder).get("type") == "directory"
 
     def list_files(self) -> dict[str, int]:
         return {name: entry["size"] for name, entry in self._entries().items() if entry["type"] != "directory"}
@@ -129,7 +160,7 @@ class FsspecStorage(Storage):
         return [name for name, entry in self._entries().items() if entry["type"] == "directory"]
 
     def exists(self, name: str) -> bool:
-        return self._type_of(self._path_of(name)) is not None
+        return bool(self._describe(self._path_of(name)))
 
     def open(self, name: str) -> StoredFile:
         return FsspecFile(self._file_system, self._path_of(name))
@@ -137,8 +168,7 @@ class FsspecStorage(Storage):
     @_as_os_error()
     def make_folder(self) -> None:
         # In an object store `makedirs` makes nothing but the bucket, and a misspelt one must not be made.
-        leading_slash, bucket = "/" * self._folder.startswith("/"), self._folder.lstrip("/").partition("/")[0]
-        if self._file_system.exists(leading_slash + bucket):
+        if self._file_system.exists(self._bucket):
             self._file_system.makedirs(self._folder, exist_ok=True)
 
     def create(self, name: str) -> NewFile:
@@ -166,24 +196,39 @@ class FsspecStorage(Storage):
             with contextlib.suppress(OSError), _as_os_error():  # in an object store it went with its last file
                 self._file_system.rmdir(self._folder)
 
+    @_as_os_error()
+    def require_reachable(self) -> None:
+        if isinstance(self._file_system, MemoryFileSystem) or self._file_system.exists(self._bucket):
+            return
+        try:
+            with contextlib.suppress(PermissionError):  # the keys may be good for one prefix only
+                _list(self._file_system, self._bucket)
+        except FileNotFoundError as error:
+            raise OSError(errno.ENOENT, f"there is no bucket {self._bucket}") from error
+
+    def is_link(self, name: str) -> bool:
+        info = self._describe(self._path_of(name))
+        return bool(info.get("islink")) or info.get("type") == "link"
+
+    @property
+    def _bucket(self) -> str:
+        leading_slash = "/" if self._folder.startswith("/") else ""
+        return leading_slash + self._folder.lstrip("/").partition("/")[0]
+
     def _path_of(self, name: str) -> str:
         return posixpath.join(self._folder, name)
 
     @_as_os_error()
-    def _type_of(self, path: str) -> str | None:
-        """fsspec's `exists` takes a failure to ask for a no."""
+    def _describe(self, path: str) -> dict[str, Any]:
+        """Empty if there is nothing. fsspec's `exists` takes a failure to ask for a no."""
         try:
-            return _info(self._file_system, path)["type"]
+            return _doubting_404(functools.partial(_info, self._file_system, path), lambda: False, path)
         except FileNotFoundError:
-            return None
+            return {}
 
     @_as_os_error()
     def _entries(self) -> dict[str, dict[str, Any]]:
-        self._file_system.invalidate_cache(self._folder)
         try:
-            listed = self._file_system.ls(self._folder, detail=True)
+            return _doubting_404(functools.partial(_list, self._file_system, self._folder), self.is_folder, self._url)
         except FileNotFoundError:
             return {}
-        inside = [entry for entry in listed if entry["name"].strip("/") != self._folder.strip("/")]
-        entries = {posixpath.basename(entry["name"].rstrip("/")): entry for entry in inside}
-        return dict(sorted(entries.items()))

@@ -66,7 +66,8 @@ class LocalStorage(Storage):
         return LocalStorage(self._folder / name)
 
     def is_folder(self) -> bool:
-        return _has_name(self._folder) and self._folder.is_dir()
+        _wait_if_listed(self._folder)
+        return self._folder.is_dir()
 
     def list_files(self) -> dict[str, int]:
         return {entry.name: _size_of(entry) for entry in self._entries() if not entry.is_dir()}
@@ -75,14 +76,16 @@ class LocalStorage(Storage):
         return [entry.name for entry in self._entries() if entry.is_dir()]
 
     def exists(self, name: str) -> bool:
-        return _has_name(self._folder / name) and (self._folder / name).exists()
+        _wait_if_listed(self._folder / name)
+        return (self._folder / name).exists()
 
     def open(self, name: str) -> StoredFile:
-        _has_name(self._folder / name)
+        _wait_if_listed(self._folder / name)
         return LocalFile(self._folder / name)
 
     def make_folder(self) -> None:
-        if not _has_name(self._folder):
+        _wait_if_listed(self._folder)
+        if not os.path.lexists(self._folder):
             parent = LocalStorage(self._folder.parent)
             parent.make_folder()
             with contextlib.suppress(FileExistsError):  # another rank was first
@@ -90,7 +93,7 @@ class LocalStorage(Storage):
                 parent.sync()
 
     def create(self, name: str) -> NewFile:
-        _has_name((self._folder / name).parent)
+        _wait_if_listed((self._folder / name).parent)
         return FlushedFile(self._folder / name)
 
     def publish(self, staged: str, name: str) -> None:
@@ -115,6 +118,11 @@ class LocalStorage(Storage):
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                 raise
 
+    def require_reachable(self) -> None:
+        for path in (self._folder, *self._folder.parents):
+            if path.is_symlink() and not path.exists():
+                raise OSError(errno.ENOENT, f"{path} is a link to {os.readlink(path)}, which does not exist")
+
     def is_link(self, name: str) -> bool:
         return (self._folder / name).is_symlink()
 
@@ -132,7 +140,7 @@ class LocalStorage(Storage):
         self._lock.release()
 
     def _entries(self) -> list[os.DirEntry[str]]:
-        _has_name(self._folder)
+        _wait_if_listed(self._folder)
         try:
             with os.scandir(self._folder) as entries:
                 return sorted(entries, key=lambda entry: entry.name)
@@ -140,23 +148,19 @@ class LocalStorage(Storage):
             return []
 
 
-def _has_name(path: Path) -> bool:
-    """Whether a name exists. If it does, it can be opened from now on.
+def _wait_if_listed(path: Path) -> None:
+    """From now on, a name that exists can be looked up.
 
     NFS remembers for up to a minute that a name did not exist, although another node has made it since. Listing its
     folder asks the server. That usually ends the memory too, and otherwise it is waited out.
     """
-    if os.path.lexists(path):
-        return True
-    if path.parent == path or not _has_name(path.parent):
-        return False
+    if os.path.lexists(path) or path.parent == path:
+        return
+    _wait_if_listed(path.parent)
     deadline = time.monotonic() + _NFS_MEMORY_SECONDS
-    while _is_listed(path) and time.monotonic() < deadline:
-        if os.path.lexists(path):
-            return True
+    while _is_listed(path) and not os.path.lexists(path) and time.monotonic() < deadline:
         beat()  # this wait has its own end
         time.sleep(_POLL_SECONDS)
-    return False
 
 
 def _is_listed(path: Path) -> bool:
@@ -170,7 +174,7 @@ def _is_listed(path: Path) -> bool:
 
 def _size_of(entry: os.DirEntry[str]) -> int:
     """0 for a link that leads nowhere, and for a file that has just been removed."""
-    _has_name(Path(entry.path))
+    _wait_if_listed(Path(entry.path))
     try:
         return entry.stat().st_size
     except FileNotFoundError:

@@ -138,10 +138,14 @@ class Storage(ABC):
     def remove_folder(self) -> None:
         """Remove it, if it is empty."""
 
-    # What only a file system has.
+    @abstractmethod
+    def require_reachable(self) -> None:
+        """Raise if the folder could be missing only because its bucket, or the target of a link, is."""
 
-    def is_link(self, name: str) -> bool:
-        return False
+    @abstractmethod
+    def is_link(self, name: str) -> bool: ...
+
+    # What only a file system has.
 
     def sync(self) -> None:  # noqa: B027 (optional)
         """Make the folder's names durable."""

@@ -44,7 +44,7 @@ def test_the_newest_are_kept_and_other_files_stay(root, tmp_path):
     marked.save(9, 10)
     (notes := file_of(tmp_path, 9).with_name("notes.txt")).write_text("mine")
     assert marked.save(100, 100).run.steps() == [10, 100]
-    assert notes.exists() and len(files_in(tmp_path)) == 5
+    assert sorted(path.name for path in notes.parent.iterdir()) == ["notes.txt", "unfinished"]
     assert Marked(root).resume() == 100 and Marked(root).resume(10) == 10
     assert Marked(root).save(101, 102).run.steps() == [10, 100, 101, 102]
     with pytest.raises(dg.CheckpointError, match="no checkpoint of step 9"):
@@ -85,7 +85,9 @@ def test_a_damaged_one_is_passed_over_and_takes_no_good_ones_place(damage, tmp_p
         assert marked.resume() == 1
     with our_warnings() as said:
         assert marked.save(4).run.steps() == [1, 4]
-    assert marked.save(5).run.steps() == [4, 5] and len(files_in(tmp_path)) == 4 and said == []
+    assert marked.save(5).run.steps() == [4, 5]
+    is_known_as_ours = damage != "manifest"
+    assert (len(files_in(tmp_path)), len(said)) == ((4, 0) if is_known_as_ours else (6, 1))
 
 
 def test_a_run_that_cannot_be_resumed_does_not_start_again_from_0(tmp_path):
@@ -211,8 +213,8 @@ def test_an_objects_state_comes_back_as_it_was_without_pickle(tmp_path):
     with pytest.raises(dg.CheckpointError, match=r"state\['it'\] cannot be stored without pickle: it holds a Random"):
         dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"it": Holder(random.Random())}).save(2)
     with our_warnings() as said:
-        dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"new": Holder()}).resume()
-    assert len(said) == 2 and "no state for state['new']" in said[0] and "has state['it']" in said[1]
+        dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"new": Holder()}).resume(strict=False)
+    assert len(said) == 2 and "no state for state['new']" in said[0] and "state['it']: pass it" in said[1]
 
 
 def test_random_state_and_a_grad_scaler_go_on_as_they_would_have(tmp_path):

@@ -191,5 +191,5 @@ def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatc
         monkeypatch.setattr(os, name, forgetful(getattr(os, name)))
     assert Marked(tmp_path).resume() == 1 and forgotten_at
     forgotten_at.clear()
-    monkeypatch.setattr(local_storage, "_has_name", lambda path: True)  # without the wait, the fault does strike
+    monkeypatch.setattr(local_storage, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
     assert Marked(tmp_path).run.steps() == []

@@ -128,4 +128,6 @@ fsspec.register_implementation("store", ObjectStore, clobber=True)
 
 
 def files_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+    """But for the claims."""
+    paths = [path for path in Path(folder).rglob("*") if path.is_file() and not path.name.startswith(".distgroups-")]
+    return sorted(str(path.relative_to(folder)) for path in paths)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +18,15 @@ from distgroups.base.errors import CheckpointError, ConfigError, DamagedCheckpoi
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import extra_data
-from distgroups.checkpoint.locations import Location, storage_at
+from distgroups.checkpoint.group_options import Winner
+from distgroups.checkpoint.locations import Location, absolute, storage_at
+from distgroups.checkpoint.running.background import BackgroundSave
 from distgroups.checkpoint.running.objects import RunObjects
-from distgroups.checkpoint.running.resuming import Restore, resume_newest
+from distgroups.checkpoint.running.resuming import Restore, ResumeOptions, resume_newest
+from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.signals import HeldSignals
 from distgroups.checkpoint.running.snapshot import Snapshots
-from distgroups.checkpoint.running.steps import KnownFolders, StepFolder, step_folders
+from distgroups.checkpoint.running.steps import StepFolder, candidates, first_to_take, step_folders
 from distgroups.checkpoint.running.writing import Writer
 from distgroups.checkpoint.save_plan import SaveRequest
 from distgroups.checkpoint.storage import explained
@@ -38,7 +40,7 @@ _ONE_FILE = 1 << 62
 class Checkpoints:
     """The checkpoints of one run, which are written in the background and hold its whole state.
 
-    Make it on every rank, once the model is wrapped, and leave its block before the process group is destroyed.
+    Make it on every rank, once the model is wrapped. Its first save takes the folder over from any other job.
 
     Args:
         root: A path or a URL. It may be each node's own disk.
@@ -83,8 +85,8 @@ class Checkpoints:
             require_timeout(timeout)
         catalog_of(plan)  # refuses anything else now, and not at the first save
         self.extra: dict[str, Any] = {}
-        self._root = storage_at(root)
-        self._keep = keep
+        self._root = storage_at(absolute(root))
+        self._retention = Retention(self._root, keep)
         self._timeout = timeout
         self._signals = HeldSignals(signals)
         self._request = SaveRequest(
@@ -102,13 +104,13 @@ class Checkpoints:
         )
         self._objects = RunObjects(state, model, optimizer)
         self._snapshots = Snapshots(self._request, self._objects, self._root)
-        self._known = KnownFolders()
         self._patches = Patches()
-        self._in_flight: _Background | None = None
+        self._in_flight: BackgroundSave | None = None
         self._first_save_id: str | None = None
         self._run_id: str | None = None
         self._is_known_to_resume = False
         self._last_saved_step: int | None = None  # until training may have changed the state
+        self._last_extra: Mapping[str, Any] = {}
 
     def __enter__(self) -> Checkpoints:
         self._signals.hold(self._patches)
@@ -126,11 +128,15 @@ class Checkpoints:
                 if self._in_flight is None:
                     self._snapshots.release()
 
-    def resume(self, step: int | None = None) -> int:
+    def resume(self, step: int | None = None, *, strict: bool = True, options: Winner = "auto") -> int:
         """Restore the newest whole checkpoint and return its step, or 0 if there is none. Collective.
 
         A damaged one is passed over with a warning, and so is one with NaN or inf that an older one lacks. If none
         is left, it raises. With `step`, it restores that one or raises, and the next save abandons all later steps.
+
+        Args:
+            strict: If False, saved state that this run has no place for is dropped, and names need not match.
+            options: Whose group options win, as for `load`.
 
         Example:
             for step in range(run.resume(), total):
@@ -140,15 +146,16 @@ class Checkpoints:
         ranks = self._open_ranks("resume")
         with ranks.fail_at_next_collective():
             step = None if step is None else _as_step(step)
-        ranks.require_same([step, list(self._objects.models)])
+        ranks.require_same([step, bool(strict), list(self._objects.models)])
         self._last_saved_step = None
-        folder = resume_newest(self._root, step, self._request, self._objects, self._known, ranks)
+        folder = resume_newest(
+            self._retention, ResumeOptions(step, strict, options), self._request, self._objects, ranks
+        )
         if folder is None:
             return 0
         self.extra = folder.manifest.model.extra
         self._run_id = folder.manifest.run_id
-        self._known.others.clear()
-        self._known.gone_back_to = None if step is None else folder
+        self._retention.after_resume(folder, is_rollback=step is not None)
         # An unbroken run made its iterators long ago, so making them anew must not move the generators on.
         preserved = functools.partial(self._objects.random.preserved, self._objects.generators)
         around_resumed_iterators(self._patches, preserved)
@@ -169,21 +176,37 @@ class Checkpoints:
             step = _as_step(step)
             extra_data.require_plain_json(extra or {})
             extra = {**copy.deepcopy(extra or {}), "step": step}
+        if self._first_save_id is None:
+            with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
+                if ranks.is_first:
+                    self._retention.claim.take()
         snapshot = self._snapshots.take(step, ranks)
         # Under a name of its own, so that its exchanges mix with neither the training thread's nor another run's.
         self._first_save_id = self._first_save_id or snapshot.save_id
         background_ranks = self._open_ranks(f"save (background {self._first_save_id})")
         self._run_id = self._run_id or snapshot.save_id
-        writer = Writer(snapshot, extra, self._run_id, self._root, background_ranks)
+        writer = Writer(snapshot, extra, self._run_id, self._retention, background_ranks)
         if snapshot.disk.is_shared_by_all or self._is_known_to_resume:
-            self._in_flight = _Background(writer, [writer.write, self._removal_after(writer)])
+            self._in_flight = BackgroundSave([writer.write, writer.remove_outdated])
         else:
             writer.write()
             self._require_resumable(writer, ranks)
-            self._in_flight = _Background(writer, [self._removal_after(writer)])
-        self._last_saved_step = step
+            self._in_flight = BackgroundSave([writer.remove_outdated])
+        self._last_saved_step, self._last_extra = step, extra
 
-    def save_if_signalled(self, step: int) -> bool:
+    def spare(self, steps: Iterable[int]) -> None:
+        """Have `keep` leave these steps alone, in place of those that it spared before. The first rank's count.
+
+        The next save stores them, and `resume` restores them.
+
+        Example:
+            run.spare([best_step])
+        """
+        if not isinstance(steps, Iterable):
+            raise ConfigError(f"spare takes a list of steps, not {steps!r}.")
+        self._retention.spared = frozenset(map(_as_step, steps))
+
+    def save_if_signalled(self, step: int, extra: Mapping[str, Any] | None = None) -> bool:
         """Call it after every step. If any rank has had one of `signals`, all save, wait, and return True.
 
         It costs an all-reduce of two numbers. It also raises the failure of a save, as soon as that is known.
@@ -202,8 +225,9 @@ class Checkpoints:
             self._last_saved_step = None
             return False
         self.wait()
-        if step != self._last_saved_step:
-            self.save(step)
+        has_own_extra = ranks.broadcast(extra is not None and {**extra, "step": step} != self._last_extra)
+        if step != self._last_saved_step or has_own_extra:
+            self.save(step, extra)
             self.wait()
         self._signals.is_answered = True
         return True
@@ -223,8 +247,8 @@ class Checkpoints:
         if in_flight.error is not None:
             self._last_saved_step = None
             raise in_flight.error
-        for note in in_flight.notes:
-            warn(note)
+        while self._retention.notes:
+            warn(self._retention.notes.pop(0))
 
     def steps(self) -> list[int]:
         """Those of the whole checkpoints, oldest first. It does not wait, and one rank may call it alone.
@@ -233,35 +257,32 @@ class Checkpoints:
             run.steps()  # [500, 1000, 1500]
         """
         with explained("read", self._root):
-            return sorted({folder.step for folder in self._whole_folders()})
+            return sorted({folder.step for folder in self._sound_folders() if folder.is_whole})
 
     def path(self, step: int | None = None) -> str:
-        """The folder of a step, or of the newest, for `load`, `digest` and the commands. It does not wait.
+        """The folder of a step, or of the newest good one, for `load`, `digest` and the commands. It does not wait.
 
         Example:
             dg.load(plan, other_model, run.path(500))
         """
         with explained("read", self._root):
-            for folder in self._whole_folders():
-                if step == folder.step or (step is None and not folder.is_abandoned):
-                    return folder.storage.path()
-        raise CheckpointError(
-            f"{self._root.path()} has no whole checkpoint{'' if step is None else f' of step {step}'}."
-        )
+            folder = first_to_take(candidates(self._sound_folders(), step), [])
+        if folder is None:
+            of_step = "" if step is None else f" of step {step}"
+            raise CheckpointError(f"{self._root.path()} has no whole checkpoint{of_step}.")
+        return folder.storage.path()
 
-    def _whole_folders(self) -> Iterable[StepFolder]:
-        return (one for one in step_folders(self._root) if one.name not in self._known.damaged and one.is_whole)
+    def _sound_folders(self) -> list[StepFolder]:
+        """Those in which no resume has found damage."""
+        return [folder for folder in step_folders(self._root) if folder.name not in self._retention.damaged]
 
     def _open_ranks(self, operation: str) -> Ranks:
         return open_ranks(f"Checkpoints.{operation}", self._request.layout.group, self._timeout)
 
-    def _removal_after(self, writer: Writer) -> Callable[[], None]:
-        return functools.partial(writer.remove_outdated, self._keep, self._known)
-
     def _require_resumable(self, writer: Writer, ranks: Ranks) -> None:
         """On nodes' own disks, the first save tries all of a resume that changes nothing."""
         try:
-            with Restore(writer.folder, replace(self._request, scheduler=None), self._objects, ranks):
+            with Restore(writer.folder, ResumeOptions(), replace(self._request, scheduler=None), self._objects, ranks):
                 self._is_known_to_resume = True
         except DamagedCheckpointError as error:
             writer.discard()
@@ -269,24 +290,6 @@ class Checkpoints:
                 f"The nodes do not share {self._root.path()}, and some would need pieces that only others have, so "
                 "this run could not be resumed. Save to a folder that all nodes share, or to an object store."
             ) from error
-
-
-class _Background(threading.Thread):
-    """It is no daemon, so a program that ends without waiting still finishes its save."""
-
-    def __init__(self, writer: Writer, tasks: list[Callable[[], None]]) -> None:
-        super().__init__(name="distgroups-save", daemon=False)
-        self.notes = writer.notes
-        self.error: Exception | None = None
-        self._tasks = tasks
-        self.start()
-
-    def run(self) -> None:
-        try:
-            for task in self._tasks:
-                task()
-        except Exception as error:
-            self.error = error
 
 
 def _as_step(step: Any) -> int:

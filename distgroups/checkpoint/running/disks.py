@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import NamedTuple
 
-from distgroups.checkpoint.running.run_manifest import MARKER_PREFIX
+from distgroups.checkpoint.running.run_manifest import SEEN_BY
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.sharding.pieces import rank_set
 from distgroups.sharding.ranks import Ranks
@@ -19,21 +20,24 @@ class Disk(NamedTuple):
 
 
 def find_disk(folder: Storage, ranks: Ranks) -> Disk:
-    """Collective. `folder` is a save's own, so its name is new. Only ranks that miss the first rank's file list it."""
+    """Collective, by empty files with new names. Only ranks that miss the first rank's file list the folder."""
     first_rank = ranks.members[0]
-    marker = f"{MARKER_PREFIX}{ranks.rank}"
-    with ranks.fail_together(long_running=True), explained("save to", folder):
+    prefix = f".{SEEN_BY}{secrets.token_hex(6)}-"
+    with ranks.fail_at_next_collective(long_running=True), explained("save to", folder):
         if ranks.is_first:
             folder.make_folder()
-            folder.write_bytes(marker, b"")
+            folder.write_bytes(f"{prefix}{ranks.rank}", b"")
+    prefix = ranks.broadcast(prefix)
+    marker = f"{prefix}{ranks.rank}"
     with ranks.fail_together(long_running=True), explained("save to", folder):
-        is_with_first = folder.exists(f"{MARKER_PREFIX}{first_rank}")
+        is_with_first = folder.exists(f"{prefix}{first_rank}")
         if not is_with_first:
             folder.make_folder()
             folder.write_bytes(marker, b"")
     with ranks.fail_at_next_collective(long_running=True), explained("save to", folder):
         if not is_with_first:
-            first_rank = min(int(name.removeprefix(MARKER_PREFIX)) for name in folder.list_files())
+            seen = [int(name.removeprefix(prefix)) for name in folder.list_files() if name.startswith(prefix)]
+            first_rank = min(seen, default=ranks.rank)
     first_ranks = ranks.gather(first_rank)
     with ranks.fail_at_next_collective(long_running=True), explained("save to", folder):
         if ranks.is_first or not is_with_first:

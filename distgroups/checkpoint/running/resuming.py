@@ -3,91 +3,100 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from distgroups.backends.dtensor import local_tensor
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, warn
 from distgroups.base.text import bullets, listing, name_list
-from distgroups.checkpoint import loading, names
+from distgroups.checkpoint import loading
+from distgroups.checkpoint.group_options import Winner
 from distgroups.checkpoint.load_plan import LoadPlan
 from distgroups.checkpoint.reading import Checkpoint
 from distgroups.checkpoint.running import run_manifest, steps
 from distgroups.checkpoint.running.objects import RunObjects, title_of
+from distgroups.checkpoint.running.other_checkpoints import refuse_other_checkpoints
 from distgroups.checkpoint.running.own_state import OwnState
 from distgroups.checkpoint.running.rank_files import RankFiles
-from distgroups.checkpoint.running.steps import KnownFolders, StepFolder
+from distgroups.checkpoint.running.read_back import require_digests
+from distgroups.checkpoint.running.retention import Retention
+from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.save_plan import SaveRequest
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.sharding.ranks import Ranks
 
-# What only a checkpoint of DCP, DeepSpeed, accelerate or Trainer has, and what they call the folders of their steps.
-_OTHER_TOOLS_FILE = re.compile(
-    r".*\.distcp|.*_model_states\.pt|optimizer\.(bin|pt)|pytorch_model.*\.bin|random_states_0\.pkl"
-)
-_OTHER_TOOLS_FOLDER = re.compile(r"(checkpoint|global_step|step)[-_]?\d+")
+_Checked = TypeVar("_Checked")
+
+
+class ResumeOptions(NamedTuple):
+    step: int | None = None  # if it is given, no other will do
+    strict: bool = True
+    options: Winner = "auto"
 
 
 def resume_newest(
-    root: Storage, step: int | None, request: SaveRequest, objects: RunObjects, known: KnownFolders, ranks: Ranks
+    retention: Retention, wanted: ResumeOptions, request: SaveRequest, objects: RunObjects, ranks: Ranks
 ) -> StepFolder | None:
-    """Collective. Returns the one that it took, or None if the run has no checkpoint. With `step`, no other will do."""
-    passed_over: list[str] = []
-    for folder in _candidates(root, step, passed_over, ranks):
-        try:
-            restore = Restore(folder, request, objects, ranks)
-        except DamagedCheckpointError as error:
-            known.damaged.add(folder.name)
-            passed_over.append(f"step {folder.step}: {error}")
-            continue
-        with restore:
-            restore.apply()
-        with ranks.fail_together():  # a warning may be set to raise
-            if ranks.is_first:
-                steps.warn_of_passed_over(folder, passed_over)
-                restore.warn_of_what_is_lost()
-        return folder
-    _require_nothing_to_resume(root, step, passed_over, ranks)
-    return None
+    """Collective. Returns the one that it took, or None if the run has no checkpoint."""
+
+    def check(folder: StepFolder) -> Restore:
+        return Restore(folder, wanted, request, objects, ranks)
+
+    restore = _newest_to_pass(check, retention.root, wanted.step, retention.damaged, ranks)
+    if restore is None:
+        return None
+    with restore:
+        dropped = restore.dropped_state()
+        if dropped and wanted.strict:
+            raise CheckpointError(
+                f"{restore.folder.storage.path()} has state that this run would drop:{bullets(dropped)}"
+                "Nothing was loaded. To go on without it, pass strict=False."
+            )
+        restore.apply()
+    with ranks.fail_together():  # a warning may be set to raise
+        if ranks.is_first:
+            restore.warn_of_what_is_lost(dropped)
+    return restore.folder
 
 
 def newest_extra(root: Storage, ranks: Ranks) -> dict[str, Any] | None:
-    """Collective. The `extra` of the newest that looks whole, for a framework that must know before it has a model."""
+    """Collective. The `extra` of the newest that passes its digests, for a framework that has no model yet."""
+
+    def check(folder: StepFolder) -> dict[str, Any]:
+        require_digests(folder, ranks)
+        return folder.manifest.model.extra
+
+    return _newest_to_pass(check, root, None, set(), ranks)
+
+
+def _newest_to_pass(
+    check: Callable[[StepFolder], _Checked], root: Storage, step: int | None, damaged: set[str], ranks: Ranks
+) -> _Checked | None:
+    """Collective. The first rank proposes folders until all have passed one. Those that fail join `damaged`."""
+    with ranks.fail_at_next_collective(long_running=True), explained("read", root):
+        remaining = steps.candidates(steps.step_folders(root) if ranks.is_first else [], step)
     passed_over: list[str] = []
-    folder = next(_candidates(root, None, passed_over, ranks), None)
-    if folder is None:
-        _require_nothing_to_resume(root, None, passed_over, ranks)
-        return None
-    extra = None
-    with ranks.fail_at_next_collective(long_running=True), explained("read", root):
-        if ranks.is_first:
-            steps.warn_of_passed_over(folder, passed_over)
-            extra = folder.manifest.model.extra
-    return ranks.broadcast(extra)
-
-
-def _candidates(root: Storage, step: int | None, passed_over: list[str], ranks: Ranks) -> Iterator[StepFolder]:
-    """Collective: those that look whole to the first rank, newest first. Its reasons go into `passed_over`."""
-    with ranks.fail_at_next_collective(long_running=True), explained("read", root):
-        folders = steps.step_folders(root) if ranks.is_first else []
-    untried = iter([folder for folder in folders if step in (None, folder.step)])
     while True:
-        chosen, reasons = None, []
         with ranks.fail_at_next_collective(long_running=True), explained("read", root):
-            for folder in filter(lambda folder: folder.is_finished, untried):
-                reason = steps.why_passed_over(folder, folders) if step is None else folder.damage
-                if reason is None:
-                    chosen = (folder.name, folder.step)
-                    break
-                reasons.append(f"step {folder.step}: {reason}")
-        chosen, reasons = ranks.broadcast([chosen, reasons])
-        passed_over += reasons
-        if chosen is None:
-            return
-        yield StepFolder(root.subfolder(chosen[0]), *chosen)
+            proposed = steps.first_to_take(remaining, passed_over)
+        name, passed_over = ranks.broadcast([None if proposed is None else proposed.name, passed_over])
+        if name is None:
+            _require_nothing_to_resume(root, step, passed_over, ranks)
+            return None
+        folder = StepFolder.in_run(root, name)
+        try:
+            checked = check(folder)
+        except DamagedCheckpointError as error:
+            damaged.add(name)
+            passed_over.append(f"step {folder.step}: {error}")
+            continue
+        damaged.discard(name)
+        with ranks.fail_together():  # a warning may be set to raise
+            if ranks.is_first:
+                steps.warn_of_passed_over(folder, passed_over)
+        return checked
 
 
 def _require_nothing_to_resume(root: Storage, step: int | None, passed_over: list[str], ranks: Ranks) -> None:
@@ -99,52 +108,12 @@ def _require_nothing_to_resume(root: Storage, step: int | None, passed_over: lis
         raise CheckpointError(f"{root.path()} has no checkpoint of step {step}. steps() lists those that it has.")
     with ranks.fail_at_next_collective(long_running=True), explained("read", root):
         if ranks.is_first:
-            _refuse_other_checkpoint(root)
-        folders = steps.step_folders(root)
-        own = [folder.name for folder in folders if ranks.is_first or folder.is_finished]
+            refuse_other_checkpoints(root)
+        own = [folder.name for folder in steps.step_folders(root) if ranks.is_first or folder.is_finished]
     if ranks.reduce(own, _are_only_elsewhere):
         raise CheckpointError(
             f"Other nodes have checkpoints in {root.path()}, and the node of rank {ranks.members[0]} has none. Resume "
             "with each rank on the node that it was on, or copy all the nodes' files into one shared folder."
-        )
-    with ranks.fail_together(long_running=True), explained("read", root):  # a warning may be set to raise
-        if ranks.is_first:
-            _warn_of_unused(root, folders)
-
-
-def _refuse_other_checkpoint(root: Storage) -> None:
-    itself = StepFolder(root)
-    if itself.has_rank_files:
-        raise CheckpointError(
-            f"{root.path()} is the folder of one step. Give Checkpoints the run's folder above it, and call "
-            "resume(step). Or read this one with distgroups.load."
-        )
-    if root.entry_file() is not None:
-        raise CheckpointError(
-            f"{root.path()} holds a saved model, and no steps of a run. "
-            "Load that with distgroups.load, and give Checkpoints a folder of its own."
-        )
-    found = list(filter(_OTHER_TOOLS_FILE.fullmatch, itself.files))
-    if found:
-        raise CheckpointError(
-            f"{root.path()} holds another tool's checkpoint ({listing(found, 2)}), and no steps of a run. "
-            f"{names.convert_advice(root.path())} Give Checkpoints a folder of its own."
-        )
-
-
-def _warn_of_unused(root: Storage, folders: list[StepFolder]) -> None:
-    """No error, since a job that was killed in its first save leaves the same, and must start again by itself."""
-    unfinished = [folder.name for folder in folders if folder.has_rank_files]
-    if unfinished:
-        warn(
-            f"The run starts from 0, since {listing(unfinished, 3)} in {root.path()} lack {run_manifest.MANIFEST}. "
-            "Either those saves were not finished, or a copy has left it out. A save at or past them removes them."
-        )
-    others = list(filter(_OTHER_TOOLS_FOLDER.fullmatch, root.list_folders()))
-    if others:
-        warn(
-            f"The run starts from 0, since {listing(others, 3)} in {root.path()} are not named as its steps are. "
-            "To go on from another tool's checkpoint, pass it to `distgroups convert` and load the result."
         )
 
 
@@ -156,13 +125,17 @@ def _are_only_elsewhere(names_by_rank: dict[int, list[str]]) -> bool:
 class Restore(contextlib.AbstractContextManager["Restore"]):
     """A checkpoint that has been checked against the run. Making one is collective, and changes nothing."""
 
-    def __init__(self, folder: StepFolder, request: SaveRequest, objects: RunObjects, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: StepFolder, wanted: ResumeOptions, request: SaveRequest, objects: RunObjects, ranks: Ranks
+    ) -> None:
+        self.folder = folder
+        self._request = request
         self._objects = objects
         self._ranks = ranks
         with contextlib.ExitStack() as open_files:
             with ranks.fail_together(long_running=True):
                 self._files = open_files.enter_context(RankFiles(folder))
-            self._plans = self._check_models(request)
+            self._plans = self._check_models(wanted)
             self._own = OwnState(self._files, objects, ranks)
             ranks.barrier()
             open_files.pop_all()
@@ -170,17 +143,39 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
     def __exit__(self, *details: object) -> None:
         self._files.close()
 
-    def _check_models(self, request: SaveRequest) -> dict[str, LoadPlan]:
+    def _check_models(self, wanted: ResumeOptions) -> dict[str, LoadPlan]:
         """By the prefix of each model's keys."""
-        files, layout, ranks = self._files, request.layout, self._ranks
+        files, request = self._files, self._request
+
+        def check(target: loading.Target, checkpoint: Checkpoint) -> LoadPlan:
+            return loading.check_load(target, checkpoint, request.layout, self._ranks, wanted.strict, wanted.options)
+
         target = loading.Target(request.plan_or_catalog, request.model, request.optimizer, request.scheduler)
-        plans = {run_manifest.WEIGHTS: loading.check_load(target, Checkpoint.of_run(files), layout, ranks)}
+        plans = {run_manifest.WEIGHTS: check(target, Checkpoint.of_run(files))}
         for name, (catalog, model) in self._objects.models.items():
             if name in files.manifest.other_models:
                 checkpoint = Checkpoint.of_run(files, name)
-                plan = loading.check_load(loading.Target(catalog, model), checkpoint, layout, ranks)
-                plans[run_manifest.model_prefix(name)] = plan
+                plans[run_manifest.model_prefix(name)] = check(loading.Target(catalog, model), checkpoint)
         return plans
+
+    def dropped_state(self) -> list[str]:
+        """Collective. What is saved and that no rank would take, each with its remedy."""
+        manifest, plan = self._files.manifest, self._plans[run_manifest.WEIGHTS]
+        dropped = [f"{name}: pass it in state=" for name in manifest.users_objects if name not in self._objects.by_name]
+        models = [title_of(name) for name in manifest.other_models if name not in self._objects.models]
+        dropped += [f"the model {name}: pass it in state=" for name in models]
+        if manifest.model.schedulers and not plan.schedule_updates:
+            dropped.append("the scheduler's: pass scheduler=")
+        if manifest.model.optimizer is not None and plan.state is None:
+            dropped.append("the optimizer's: pass optimizer=")
+        if manifest.model.optimizer is not None and plan.state is not None:
+            with_state = [name for name in plan.state.dropped if manifest.model.optimizer.state[name].fields]
+            if with_state:
+                dropped.append(f"the optimizer's of {name_list(with_state)}: add them to it before you resume")
+        for its_plan in self._plans.values():
+            if its_plan.unexpected:
+                dropped.append(f"{name_list(its_plan.unexpected)}: the model has no such names")
+        return self._ranks.reduce(dropped, _on_all_ranks)
 
     def apply(self) -> None:
         """Collective."""
@@ -199,19 +194,18 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
                 if saved is not None and saved.shape == buffer.shape:
                     buffer.copy_(saved)
 
-    def warn_of_what_is_lost(self) -> None:
+    def warn_of_what_is_lost(self, dropped: list[str]) -> None:
         manifest, title = self._files.manifest, self._files.title
         state = self._plans[run_manifest.WEIGHTS].state
         saved = [*manifest.objects, *map(title_of, manifest.other_models)]
         given = [name for name, kept in self._objects.by_name.items() if kept.is_users]
         given += map(title_of, self._objects.models)
         new = [name for name in given if name not in saved] + ([] if state is None else state.fresh)
+        new += [name for plan in self._plans.values() for name in plan.missing]
         if new:
             warn(f"{title} has no state for {name_list(new)}, so that starts afresh.")
-        claimed = {*given, *self._objects.by_name}
-        unclaimed = [name for name in saved if name.endswith("]") and name not in claimed]
-        if unclaimed:
-            warn(f"{title} has {listing(unclaimed)}, which this run does not. It will not be in later checkpoints.")
+        if dropped:
+            warn(f"With strict=False, this state of {title} is dropped:{bullets(dropped).rstrip()}")
         if not self._own.has_same_ranks:
             lost = [name for name in self._objects.by_name if name in saved and name not in self._own.restored]
             warn(
@@ -219,3 +213,8 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
                 f"rank had for itself cannot carry over, and stays as it is now: {listing(lost, 20)}. "
                 "Set the data's position from the step."
             )
+
+
+def _on_all_ranks(lists: Mapping[int, list[str]]) -> list[str]:
+    common = set.intersection(*map(set, lists.values()))
+    return [one for one in lists[min(lists)] if one in common]

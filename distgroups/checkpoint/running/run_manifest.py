@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt, field_validator
 
 from distgroups.checkpoint.manifest import SAVE_ID, DtypeName, Manifest, Record, SealedRecord
 
@@ -15,7 +15,9 @@ MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(rf"step-(\d+)-({SAVE_ID.pattern})")
 RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 ABANDONED = "abandoned"  # an empty file in a step that the run has gone back from
-MARKER_PREFIX = "seen-by-"  # of the empty files by which ranks find out whether they share a disk
+UNFINISHED = "unfinished"  # an empty file in a step while it is written or deleted. A manifest outranks it.
+SEEN_BY = "seen-by-"  # in the names of the empty files by which ranks find out whether they share a disk
+_USERS_OBJECT = re.compile(r"state\[.+\]")  # the stored name of what `state=` was given
 
 # A key in a rank's file starts with one of these, or with `model_prefix`.
 WEIGHTS = "weights/"
@@ -28,6 +30,11 @@ OWN_RECORD = "own"  # the whole key of an `OwnRecord`, as bytes
 def step_folder(step: int, save_id: str) -> str:
     """No two saves have the same, so nothing is ever replaced, and no node can remember that it did not exist."""
     return f"step-{step:08d}-{save_id}"
+
+
+def abandoned_link(name: str) -> str:
+    """`ABANDONED` for a step that is a link. It lies beside the link, since the folder behind it is another run's."""
+    return f"{ABANDONED}-{name}"
 
 
 def rank_file(number: int) -> str:
@@ -61,8 +68,14 @@ class RankFile(Record):
     own_sha256: str  # of its `OwnRecord`
 
 
+class RootModel(Record):
+    """A model that lies in the run's folder itself."""
+
+    save_id: str | None  # None if another tool wrote it
+
+
 class RunManifest(SealedRecord):
-    version: Literal[2]
+    version: Literal[2, 3]
     step: NonNegativeInt
     run_id: str  # the id of the run's first save. A resume takes it over.
     model: Manifest  # as `save` would write it, but for the files
@@ -75,13 +88,29 @@ class RunManifest(SealedRecord):
     alike: list[str]  # those that were the same on every rank. Only the first file of each disk has them.
     nan_keys: list[str]  # of parameters and optimizer state. A buffer may rightly hold anything.
     inf_keys: list[str]  # likewise
-    model_in_root: str | None  # the id of a `save` that was in the run's folder by then, or "" for another tool's model
+    model_in_root: RootModel | None  # as the save found it
+    spared: list[NonNegativeInt] = Field(default_factory=list)  # the steps that `keep` leaves; not in version 2
+
+    @field_validator("model_in_root", mode="before")
+    @classmethod
+    def _read_version_2(cls, stored: object) -> object:
+        """It has the id alone, or "" for another tool's model."""
+        return {"save_id": stored or None} if isinstance(stored, str) else stored
+
+    @property
+    def not_finite_keys(self) -> list[str]:
+        return self.nan_keys + self.inf_keys
+
+    @property
+    def users_objects(self) -> list[str]:
+        """Those of `objects` that are neither random state nor a backend's."""
+        return list(filter(_USERS_OBJECT.fullmatch, self.objects))
 
 
 class OwnRecord(Record):
     """What one rank has stored for itself."""
 
-    objects: dict[str, object]  # as `nested_values` encodes them
+    objects: dict[str, object]  # as `format.values` encodes them
     buffers: dict[str, str]  # for the key of the lowest rank's copy, the key of this rank's
     digests: dict[str, str]  # of the tensors that those two refer to
     on_device: list[str]  # the keys of the objects' tensors that were on an accelerator

@@ -1,23 +1,26 @@
-"""The checkpoints in a run's folder: which are whole, which to resume from, and which may go."""
+"""The steps in a run's folder: which are whole, and which to resume from. Nothing here changes a file."""
 
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, warn
 from distgroups.base.text import bullets, listing, name_list
-from distgroups.checkpoint import names
+from distgroups.checkpoint import names, saved_folder
 from distgroups.checkpoint.running.run_manifest import (
     ABANDONED,
     MANIFEST,
-    MARKER_PREFIX,
     OPTIMIZER,
     RANK_FILE,
+    SEEN_BY,
     STEP_FOLDER,
+    UNFINISHED,
+    RootModel,
     RunManifest,
+    abandoned_link,
     rank_file,
 )
 from distgroups.checkpoint.storage import ShortFileError, Storage
@@ -25,56 +28,72 @@ from distgroups.checkpoint.storage import ShortFileError, Storage
 CONFIG_FILES = ("config.json", "generation_config.json")
 
 
-@dataclass
-class KnownFolders:
-    """What a run has learnt about folders, by name."""
-
-    damaged: set[str] = field(default_factory=set)  # a resume has found it so
-    finished: set[str] = field(default_factory=set)  # so that a run which keeps all need not list each at every save
-    told_of: set[str] = field(default_factory=set)  # those that the user has been warned of
-    others: set[str] = field(default_factory=set)  # of runs that this one was not resumed from
-    masks: set[str] = field(default_factory=set)  # the keys of the tensors that hold inf in all checkpoints
-    gone_back_to: StepFolder | None = None  # by `resume(step)`, until a save has abandoned the later ones
-
-
 class StepFolder:
     """One save's folder. It is looked into only as far as it is asked, and only once. Failures are `OSError`s."""
 
-    def __init__(self, storage: Storage, name: str = "", step: int = 0) -> None:
+    def __init__(self, storage: Storage, name: str = "", step: int = 0, root: Storage | None = None) -> None:
         self.storage = storage
         self.name = name
         self.step = step
+        self._root = root  # the run's folder, unless the user has named this one itself
+
+    @classmethod
+    def in_run(cls, root: Storage, name: str) -> StepFolder:
+        return cls(root.subfolder(name), name, int(name.split("-")[1]), root)
 
     @functools.cached_property
     def files(self) -> dict[str, int]:
-        return self.storage.list_files()
+        files = self.storage.list_files()
+        if files or self._root is None or self.storage.is_folder() or self.name not in self._root.list_folders():
+            return files
+        raise OSError(f"{self.name} is listed there, but cannot be found")
+
+    @functools.cached_property
+    def is_link(self) -> bool:
+        return self._root is not None and self._root.is_link(self.name)
 
     @property
     def is_finished(self) -> bool:
         return MANIFEST in self.files
 
     @property
+    def is_leftover(self) -> bool:
+        """Whether a save or a deletion of ours has not finished. Without the mark it may be half of a copy."""
+        is_empty = all(name.startswith(SEEN_BY) for name in self.files)
+        return not self.is_finished and (UNFINISHED in self.files or is_empty) and not self.is_link
+
+    @property
     def has_rank_files(self) -> bool:
         return any(map(RANK_FILE.fullmatch, self.files))
 
-    @property
+    @functools.cached_property
     def is_abandoned(self) -> bool:
-        return ABANDONED in self.files
+        if ABANDONED in self.files:
+            return True
+        return self._root is not None and self.is_link and self._root.exists(abandoned_link(self.name))
 
-    def abandon(self) -> None:
-        """It stays, and is taken only by its step."""
-        if not self.is_abandoned:
-            self.storage.write_bytes(ABANDONED, b"")
-            self.files[ABANDONED] = 0
+    @functools.cached_property
+    def manifest(self) -> RunManifest:
+        path = self.storage.path(MANIFEST)
+        try:
+            return RunManifest.from_bytes(self.storage.read_bytes(MANIFEST), path)
+        except (FileNotFoundError, ShortFileError) as error:
+            raise DamagedCheckpointError(
+                f"{path} is missing. The save or a copy of it was not finished, a link leads nowhere, "
+                "or it is on another node's disk."
+            ) from error
 
-    def take_back(self) -> None:
-        if self.is_abandoned:
-            self.storage.remove([ABANDONED])
-            del self.files[ABANDONED]
+    @functools.cached_property
+    def run_id(self) -> str | None:
+        """None if the manifest is missing or damaged."""
+        try:
+            return self.manifest.run_id if self.is_finished else None
+        except DamagedCheckpointError:
+            return None
 
     @functools.cached_property
     def damage(self) -> str | None:
-        """What is wrong with a finished one, as far as its manifest and the sizes of its files show."""
+        """What is wrong with it, as far as its manifest and the sizes of its files show."""
         try:
             manifest = self.manifest
         except DamagedCheckpointError as error:
@@ -90,34 +109,74 @@ class StepFolder:
     def is_whole(self) -> bool:
         return self.is_finished and self.damage is None
 
-    @functools.cached_property
-    def manifest(self) -> RunManifest:
-        path = self.storage.path(MANIFEST)
-        try:
-            return RunManifest.from_bytes(self.storage.read_bytes(MANIFEST), path)
-        except (FileNotFoundError, ShortFileError) as error:
-            raise DamagedCheckpointError(
-                f"{path} is missing. That save was not finished, is being removed, or is on another node's disk."
-            ) from error
-
-    def remove(self) -> None:
-        """The manifest goes first, so that a half-removed one is not taken for a damaged one. Others' files stay."""
-        self.storage.remove([MANIFEST])
-        self.storage.remove([name for name in self.storage.list_files() if _is_ours(name)])
-        self.storage.remove_folder()
-
-
-def _is_ours(name: str) -> bool:
-    is_passing = name in (MANIFEST + names.PARTIAL, ABANDONED) or name.startswith(MARKER_PREFIX)
-    return is_passing or name in CONFIG_FILES or RANK_FILE.fullmatch(name) is not None
-
 
 def step_folders(root: Storage) -> list[StepFolder]:
-    """Newest first. Of those with one step, the abandoned come last."""
-    matches = filter(None, map(STEP_FOLDER.fullmatch, root.list_folders()))
-    folders = [StepFolder(root.subfolder(match[0]), match[0], int(match[1])) for match in matches]
-    counts = Counter(folder.step for folder in folders)
-    return sorted(folders, key=lambda folder: (-folder.step, counts[folder.step] > 1 and folder.is_abandoned))
+    """Newest first. A link that leads nowhere is among them."""
+    dead_links = [name for name in root.list_files() if STEP_FOLDER.fullmatch(name) and root.is_link(name)]
+    found = [name for name in root.list_folders() if STEP_FOLDER.fullmatch(name)] + dead_links
+    return sorted((StepFolder.in_run(root, name) for name in found), key=lambda folder: -folder.step)
+
+
+class Candidate(NamedTuple):
+    folder: StepFolder
+    objection: str | None  # why not to take it
+
+
+def candidates(folders: Sequence[StepFolder], step: int | None = None) -> Iterator[Candidate]:
+    """What a resume considers, in order. With `step`, it also takes one that is abandoned or has diverged."""
+    diverged = functools.cache(lambda: divergences(folders))
+    wanted = (folder for folder in folders if step in (None, folder.step))
+    for _, of_one_step in itertools.groupby(wanted, key=lambda folder: folder.step):
+        for folder in sorted(of_one_step, key=lambda folder: folder.is_abandoned):
+            if folder.is_leftover:
+                continue
+            if step is None and folder.is_abandoned:
+                yield Candidate(folder, "A later save has taken its place, as after a rollback.")
+            elif step is None and folder.is_whole and folder.manifest.not_finite_keys:
+                yield Candidate(folder, diverged().get(folder.name))
+            else:
+                yield Candidate(folder, folder.damage)
+
+
+def first_to_take(remaining: Iterable[Candidate], passed_over: list[str]) -> StepFolder | None:
+    """The objections to those before it are added to `passed_over`."""
+    for folder, objection in remaining:
+        if objection is None:
+            return folder
+        passed_over.append(f"step {folder.step}: {objection}")
+    return None
+
+
+def warn_of_passed_over(taken: StepFolder, reasons: Sequence[str]) -> None:
+    if reasons:
+        warn(f"Step {taken.step} is taken, since what is newer cannot be:{bullets(reasons).rstrip()}")
+
+
+def divergences(folders: Iterable[StepFolder]) -> dict[str, str]:
+    """By name, those with NaN or inf that an older one of their run lacks. What all have had is no divergence."""
+    found = {}
+    last_good: dict[str, RunManifest] = {}  # by run
+    in_line = [folder for folder in folders if not folder.is_abandoned and folder.run_id is not None]
+    for folder in sorted(in_line, key=lambda folder: (folder.step, len(folder.manifest.not_finite_keys))):
+        manifest = folder.manifest
+        reason = divergence(manifest, last_good.get(manifest.run_id, manifest))
+        if reason is None:
+            last_good[manifest.run_id] = manifest
+        else:
+            found[folder.name] = reason
+    return found
+
+
+def divergence(newer: RunManifest, older: RunManifest) -> str | None:
+    """Which tensors hold NaN or inf, and did not in the older one."""
+    nan_keys = sorted(set(newer.nan_keys).difference(older.nan_keys))
+    inf_keys = sorted(set(newer.inf_keys).difference(older.inf_keys))
+    # A weight that the older one lacks may have been a mask all along.
+    stored = {tensor.key for tensor in older.tensors} if inf_keys else set()
+    inf_keys = [key for key in inf_keys if key in stored or key.startswith(OPTIMIZER)]
+    if not nan_keys and not inf_keys:
+        return None
+    return f"{name_list(key.partition('/')[2] for key in nan_keys or inf_keys)} hold {'NaN' if nan_keys else 'inf'}."
 
 
 def running_checkpoint_at(storage: Storage) -> StepFolder | None:
@@ -132,95 +191,30 @@ def running_checkpoint_at(storage: Storage) -> StepFolder | None:
     if not has_model and (itself.has_rank_files or (itself.is_finished and STEP_FOLDER.search(storage.path()))):
         return itself
     folders = step_folders(storage)
-    passed_over = []
-    for folder in folders:
-        reason = why_passed_over(folder, folders) if folder.is_finished else None
-        if reason is not None:
-            passed_over.append(f"step {folder.step}: {reason}")
-        elif folder.is_finished:
-            if has_model and not _is_newer_than_model(folder, storage):
-                return None
-            warn_of_passed_over(folder, passed_over)
-            return folder
-    if folders and not has_model:
+    passed_over: list[str] = []
+    folder = first_to_take(candidates(folders), passed_over)
+    if folder is None and folders and not has_model:
         raise CheckpointError(f"{storage.path()} has no whole checkpoint. {listing(passed_over, 3, ' ')}".strip())
-    return None
+    if folder is None:
+        return None
+    if has_model:
+        return _unless_model_is_newer(folder, storage)
+    warn_of_passed_over(folder, passed_over)
+    return folder
 
 
-def model_in(root: Storage) -> str | None:
-    """As `RunManifest.model_in_root`."""
-    entry = root.entry_file()
-    return None if entry is None else root.writer_of(entry) or ""
+def model_in(root: Storage) -> RootModel | None:
+    entry = saved_folder.entry_file(root)
+    return None if entry is None else RootModel(save_id=saved_folder.writer_of(root, entry))
 
 
-def _is_newer_than_model(folder: StepFolder, root: Storage) -> bool:
+def _unless_model_is_newer(folder: StepFolder, root: Storage) -> StepFolder | None:
     """It warns unless the model is known to be the newer, since `from_pretrained` always takes that."""
     found_then = folder.manifest.model_in_root
     if found_then is None or found_then != model_in(root):
-        return False
-    if found_then:
-        warn(f"Step {folder.step} is taken, since the model in {root.path()} is older. Give that a folder of its own.")
-    else:
-        warn(f"The model in {root.path()} is taken, but step {folder.step} may be newer: {folder.storage.path()}.")
-    return bool(found_then)
-
-
-def warn_of_passed_over(taken: StepFolder, reasons: Sequence[str]) -> None:
-    if reasons:
-        warn(f"Step {taken.step} is taken, since what is newer cannot be:{bullets(reasons).rstrip()}")
-
-
-def why_passed_over(folder: StepFolder, folders: Sequence[StepFolder]) -> str | None:
-    """Why not to resume from a finished one. A run that has diverged goes back to before it did."""
-    if folder.is_abandoned:
-        return "A later save has taken its place, as after a rollback."
-    if folder.damage is not None or not (folder.manifest.nan_keys or folder.manifest.inf_keys):
-        return folder.damage
-    for older in folders:
-        if older is not folder and older.step <= folder.step and older.is_whole and not older.is_abandoned:
-            divergence = _divergence(folder, older)
-            if divergence is not None:
-                return divergence
-    return None
-
-
-def _divergence(newer: StepFolder, older: StepFolder) -> str | None:
-    """Which tensors hold NaN or inf, and did not in the older one."""
-    nan_keys, inf_keys = newer.manifest.nan_keys, newer.manifest.inf_keys
-    if older.is_whole:
-        before = older.manifest
-        nan_keys = sorted(set(nan_keys).difference(before.nan_keys))
-        # A weight that the older one lacks may have been a mask all along.
-        stored = {tensor.key for tensor in before.tensors} if inf_keys else set()
-        new_inf_keys = sorted(set(inf_keys).difference(before.inf_keys))
-        inf_keys = [key for key in new_inf_keys if key in stored or key.startswith(OPTIMIZER)]
-    else:
-        inf_keys = []  # or a run with a mask could never remove a damaged one
-    if not nan_keys and not inf_keys:
         return None
-    return f"{name_list(key.partition('/')[2] for key in nan_keys or inf_keys)} hold {'NaN' if nan_keys else 'inf'}."
-
-
-def outdated(folders: Sequence[StepFolder], new: StepFolder, keep: int | None, known: KnownFolders) -> list[str]:
-    """The names of those that may go, now that `new` is whole. Later steps stay. Other runs' join `known.others`."""
-    kept = [new]
-    going = []
-    for folder in folders:
-        if folder.name == new.name or folder.step > new.step or folder.name in known.others:
-            continue
-        if keep is None and folder.step < new.step and folder.name in known.finished:
-            continue
-        if not folder.is_finished:
-            going.append(folder.name)
-        elif keep is None and folder.step < new.step:
-            known.finished.add(folder.name)
-        elif folder.is_whole and folder.manifest.run_id != new.manifest.run_id:
-            known.others.add(folder.name)
-        else:
-            replacing_steps = {one.step for one in kept if _divergence(one, folder) is None}
-            is_replaced = folder.step in replacing_steps or (keep is not None and len(replacing_steps) >= keep)
-            if is_replaced and _divergence(new, folder) is None:
-                going.append(folder.name)
-            elif folder.is_whole and not folder.is_abandoned and folder.name not in known.damaged:
-                kept.append(folder)
-    return going
+    if found_then.save_id is None:
+        warn(f"The model in {root.path()} is taken, but step {folder.step} may be newer: {folder.storage.path()}.")
+        return None
+    warn(f"Step {folder.step} is taken, since the model in {root.path()} is older. Give that a folder of its own.")
+    return folder

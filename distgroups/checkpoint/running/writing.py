@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.base.errors import CheckpointError, RankError
-from distgroups.base.text import listing, name_list
+from distgroups.base.errors import CheckpointError, DamagedCheckpointError, RankError
 from distgroups.checkpoint.manifest import FORMAT_VERSION, Manifest, SavedOptimizer
 from distgroups.checkpoint.running import run_manifest, steps
 from distgroups.checkpoint.running.model_reader import Scalars
+from distgroups.checkpoint.running.read_back import require_digests
+from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.run_manifest import OwnRecord, RankFile, RunManifest, SavedTensor
 from distgroups.checkpoint.running.snapshot import Snapshot
-from distgroups.checkpoint.running.steps import KnownFolders, StepFolder
+from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.running.totals import Totals, add_up
 from distgroups.checkpoint.save_plan import SavePlan, make_manifest
-from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.storage import explained
 from distgroups.checkpoint.tensor_files import TensorSpec, lay_out
 from distgroups.sharding.pieces import dtype_name, host_memory
 from distgroups.sharding.ranks import Ranks
@@ -37,37 +38,49 @@ class _Table(NamedTuple):
 class Writer:
     """One save. Its methods are collective, and end the same way on every rank."""
 
-    def __init__(self, snapshot: Snapshot, extra: Mapping[str, Any], run_id: str, root: Storage, ranks: Ranks) -> None:
+    def __init__(
+        self, snapshot: Snapshot, extra: Mapping[str, Any], run_id: str, retention: Retention, ranks: Ranks
+    ) -> None:
         self._run_id = run_id
         self._snapshot = snapshot
         self._extra = extra
-        self._root = root
+        self._retention = retention
+        self._spared = sorted(retention.spared)
+        self._root = retention.root
         self._ranks = ranks
         self._leads_disk = ranks.rank == snapshot.disk.first_rank
-        name = run_manifest.step_folder(snapshot.step, snapshot.save_id)
-        self.folder = StepFolder(root.subfolder(name), name, snapshot.step)
-        self.notes: list[str] = []  # for the training thread to give as warnings
+        self._name = run_manifest.step_folder(snapshot.step, snapshot.save_id)
+        self.folder = StepFolder.in_run(self._root, self._name)
 
     def write(self) -> None:
+        self._retention.before_save(self._snapshot.disk, self._ranks)
         try:
             self._write()
+            if self._retention.keep == 1:  # there will be no other to fall back on
+                self._read_back()
         except (CheckpointError, RankError) as error:
             # Where ranks are absent, some may have seen the save succeed and be removing older ones.
             if not (isinstance(error, RankError) and error.absent):
                 self.discard()
             raise
 
+    def remove_outdated(self) -> None:
+        self._retention.after_save(self.folder, self._snapshot.disk, self._ranks)
+
     def discard(self) -> None:
-        """Not collective. It frees a full disk."""
-        if self._leads_disk:
-            with contextlib.suppress(OSError):  # the first error is the one to show, and the next save clears up
-                self.folder.remove()
+        """Free the room of a failed save. If a takeover is why it failed, this raises that."""
+        with self._ranks.fail_together(long_running=True), contextlib.suppress(OSError):
+            if self._leads_disk:
+                self._retention.discard(StepFolder.in_run(self._root, self._name))
+                self._retention.claim.require_held()
 
     def _write(self) -> None:
         ranks, storage = self._ranks, self.folder.storage
         with ranks.fail_at_next_collective(long_running=True), self._explained():
             if self._leads_disk:
                 storage.make_folder()
+                storage.write_bytes(run_manifest.UNFINISHED, b"")
+                storage.sync()
         totals = add_up(self._snapshot, ranks)
         with ranks.fail_at_next_collective(long_running=True), self._explained():
             file_record = self._write_own_file(totals)
@@ -80,86 +93,17 @@ class Writer:
         with ranks.fail_together(long_running=True), self._explained():
             if ranks.is_first:
                 self._finish(totals, table)
-                nan_keys = self.folder.manifest.nan_keys
-                if nan_keys:
-                    self.notes.append(
-                        f"At step {self.folder.step}, {name_list(key.partition('/')[2] for key in nan_keys)} "
-                        "hold NaN. It is saved as it is, and no checkpoint without that NaN is removed for it."
-                    )
 
-    def remove_outdated(self, keep: int | None, known: KnownFolders) -> None:
-        """The new checkpoint is whole by now, so a failure to remove an old one is only a note."""
-        ranks = self._ranks
-        staying = None
-        with ranks.fail_at_next_collective(long_running=True), self._failure_as_note():
-            if ranks.is_first:
-                folders = steps.step_folders(self._root)
-                self._abandon_after_rollback(folders, known)
-                going = set(steps.outdated(folders, self.folder, keep, known))
-                self._spare_other_runs(folders, known)
-                self._note_new_inf(folders, known)
-                staying = [folder.name for folder in folders if folder.name not in going]
-                self._note_later_steps(folders, known)
-                for folder in folders:
-                    if folder.name in going:
-                        folder.remove()
-        staying = ranks.broadcast(None if self._snapshot.disk.is_shared_by_all else staying)
-        if staying is not None:
-            with ranks.fail_together(long_running=True), self._failure_as_note():
-                for folder in steps.step_folders(self._root) if self._leads_disk else ():
-                    if folder.step <= self.folder.step and folder.name not in staying:
-                        folder.remove()
+    def _read_back(self) -> None:
+        try:
+            require_digests(self.folder, self._ranks)
+        except DamagedCheckpointError as error:
+            raise self._not_as_written(str(error)) from error
 
-    def _abandon_after_rollback(self, folders: list[StepFolder], known: KnownFolders) -> None:
-        """Oldest first, so that a kill in between leaves the restart no step from the middle."""
-        start = known.gone_back_to
-        if start is None:
-            return
-        for folder in reversed(folders):
-            if folder.name == start.name:
-                folder.take_back()
-            elif folder.step > start.step and folder.name != self.folder.name and folder.is_finished:
-                folder.abandon()
-        known.gone_back_to = None
-
-    def _spare_other_runs(self, folders: list[StepFolder], known: KnownFolders) -> None:
-        others = [folder for folder in folders if folder.name in known.others]
-        for folder in others:
-            if folder.step == self.folder.step:  # or a resume could take either
-                folder.abandon()
-        untold = [folder.name for folder in others if folder.name not in known.told_of]
-        known.told_of.update(untold)
-        if untold:
-            self.notes.append(
-                f"{self._root.path()} also holds {listing(untold, 3)}, of a run that this one was not resumed from. "
-                "They are never removed. Call resume() before you save, or give each run a folder of its own."
-            )
-
-    def _note_new_inf(self, folders: list[StepFolder], known: KnownFolders) -> None:
-        """A weight that was always infinite is a mask. Only the older checkpoints can tell."""
-        manifest = self.folder.manifest
-        if manifest.nan_keys or known.masks.issuperset(manifest.inf_keys):
-            return
-        reason = steps.why_passed_over(self.folder, folders)
-        if reason is None:
-            known.masks.update(manifest.inf_keys)
-        else:
-            self.notes.append(
-                f"At step {self.folder.step}, {reason} It is saved as it is, and no checkpoint without that inf is "
-                "removed for it."
-            )
-
-    def _note_later_steps(self, folders: list[StepFolder], known: KnownFolders) -> None:
-        later = [
-            one for one in folders if one.step > self.folder.step and one.name not in known.damaged | known.told_of
-        ]
-        known.told_of.update(one.name for one in later)
-        taken = [one.name for one in later if one.is_finished and steps.why_passed_over(one, folders) is None]
-        if taken:
-            self.notes.append(
-                f"{self._root.path()} also holds {listing(taken, 3)}, which resume() would take in place of step "
-                f"{self.folder.step}. If that is another run's, move it away."
-            )
+    def _not_as_written(self, damage: str) -> CheckpointError:
+        return CheckpointError(
+            f"Step {self.folder.step} did not read back as it was written. {damage} Older checkpoints are untouched."
+        )
 
     def _write_own_file(self, totals: Totals) -> dict[str, Any]:
         contents = self._snapshot.contents
@@ -199,12 +143,13 @@ class Writer:
         storage = self.folder.storage
         for name, text in self._snapshot.configs.items():
             storage.write_bytes(name, text.encode())
-        storage.put(run_manifest.MANIFEST, self._make_manifest(totals, table).to_bytes())
+        manifest = self._make_manifest(totals, table)
+        self._retention.claim.require_held()
+        storage.put(run_manifest.MANIFEST, manifest.to_bytes())
         if not self.folder.is_whole:
-            raise CheckpointError(
-                f"Step {self.folder.step} did not read back as it was written. {self.folder.damage or ''} "
-                "Older checkpoints are untouched."
-            )
+            raise self._not_as_written(self.folder.damage or "")
+        with contextlib.suppress(OSError):  # the manifest outranks it
+            storage.remove([run_manifest.UNFINISHED])
 
     def _make_manifest(self, totals: Totals, table: _Table) -> RunManifest:
         contents = self._snapshot.contents
@@ -236,6 +181,7 @@ class Writer:
             nan_keys=list(filter(self._is_trained, totals.nan_keys)),
             inf_keys=list(filter(self._is_trained, totals.inf_keys)),
             model_in_root=steps.model_in(self._root),
+            spared=self._spared,
         )
 
     def _is_trained(self, key: str) -> bool:
@@ -262,16 +208,6 @@ class Writer:
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:
         return explained(f"save step {self.folder.step} to", self._root, "Older checkpoints are untouched.")
-
-    @contextlib.contextmanager
-    def _failure_as_note(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, CheckpointError) as error:
-            self.notes.append(
-                f"Step {self.folder.step} is saved, but older checkpoints in {self._root.path()} could not be removed: "
-                f"{error}. The next save tries again."
-            )
 
 
 def _join_files(received: Mapping[int, Any]) -> _Table:

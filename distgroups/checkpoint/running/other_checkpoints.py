@@ -1,0 +1,70 @@
+"""A run starts from 0 only where nothing in its folder could be a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint import names, saved_folder
+from distgroups.checkpoint.running.run_manifest import STEP_FOLDER
+from distgroups.checkpoint.running.steps import StepFolder
+from distgroups.checkpoint.storage import Storage
+
+# As distgroups, torch, DCP, DeepSpeed, accelerate, Trainer and Lightning name them.
+_CHECKPOINT_FILE = re.compile(
+    r".*\.(safetensors|distcp|pt|pth|ckpt)(\..+)?|(optimizer|.*model).*\.bin|random_states_\d+\.pkl"
+    rf"|manifest\.json|trainer_state\.json|\.metadata|{STEP_FOLDER.pattern}.*"
+)
+_CHECKPOINT_FOLDER = re.compile(rf"(checkpoint|global_step|step)[-_]?\d+|{STEP_FOLDER.pattern}.*")
+_MODEL_FOLDER = "model"  # where the manual advises to `save`
+_LEVELS = 4  # links may form a circle
+
+
+def refuse_other_checkpoints(root: Storage) -> None:
+    """For a folder in which no step of a run was found."""
+    root.require_reachable()
+    if StepFolder(root).has_rank_files:
+        raise CheckpointError(
+            f"{root.path()} is the folder of one step. Give Checkpoints the run's folder above it, and call "
+            "resume(step). Or read this one with distgroups.load."
+        )
+    if saved_folder.entry_file(root) is not None:
+        raise CheckpointError(
+            f"{root.path()} holds a saved model, and no steps of a run. "
+            "Load that with distgroups.load, and give Checkpoints a folder of its own."
+        )
+    found = next(_suspects_in_root(root), None)
+    if found is not None:
+        raise CheckpointError(
+            f"{root.path()} has no step to resume, but {found} could be a checkpoint or a part of one. If it is a "
+            "run's, give Checkpoints the folder that has its step-<number>-<id> folders, under those names. Pass "
+            "another tool's to `distgroups convert`, and load the result. To start afresh, move it away."
+        )
+
+
+def _suspects_in_root(root: Storage) -> Iterator[str]:
+    for name in root.list_files():
+        if _CHECKPOINT_FILE.fullmatch(name) or (root.is_link(name) and not root.exists(name)):
+            yield root.path(name)
+    for name in root.list_folders():
+        is_leftover = STEP_FOLDER.fullmatch(name) and StepFolder.in_run(root, name).is_leftover
+        is_advised = name == _MODEL_FOLDER and _is_saved_model(root.subfolder(name))
+        if not is_leftover and not is_advised:
+            yield from _suspects_in(root.subfolder(name), name, _LEVELS)
+
+
+def _suspects_in(folder: Storage, its_name: str, levels: int) -> Iterator[str]:
+    with contextlib.suppress(PermissionError):  # as of lost+found. This job could not have saved there.
+        files, folders = folder.list_files(), folder.list_folders()
+        if _CHECKPOINT_FOLDER.fullmatch(its_name) or any(map(_CHECKPOINT_FILE.fullmatch, files)):
+            yield folder.path()
+        for name in folders if levels > 1 else ():
+            yield from _suspects_in(folder.subfolder(name), name, levels - 1)
+
+
+def _is_saved_model(folder: Storage) -> bool:
+    """Also one whose first save was killed."""
+    has_save = any(name.startswith(names.SAVE_FOLDER_PREFIX) for name in folder.list_folders())
+    return has_save or not folder.list_files().keys().isdisjoint([*names.ENTRY_FILES, names.ADAPTER_WEIGHTS])
