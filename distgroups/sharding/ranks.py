@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from distgroups.base.errors import ConfigError, DistgroupsError, RankError
 from distgroups.base.text import listing, name_ranks
+from distgroups.ranks.exchange import Exchange
+from distgroups.ranks.rounds import Reducer
 from distgroups.sharding import heartbeat
 from distgroups.sharding.agreement import ranks_by_value, short_hash
-from distgroups.sharding.exchange import Exchange
 from distgroups.sharding.failures import Failure
 from distgroups.sharding.pieces import Replicas, first_replica, rank_set
-from distgroups.sharding.rounds import Reducer
 
 
 def require_timeout(timeout: Any) -> None:

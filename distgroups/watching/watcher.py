@@ -22,7 +22,7 @@ from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError
 from distgroups.base.report import Finding, Report
 from distgroups.planning import Plan
-from distgroups.sharding import board
+from distgroups.ranks import board
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.ranks import this_rank
 from distgroups.verification import ignored_codes
@@ -181,7 +181,7 @@ class Watcher:
             self._optimizers[described.key] = described
         if self._waits_for_others:
             self.auditor.collect(_ENDING_PATIENCE)
-            self._waits_for_others = not self.auditor.postings.is_waiting
+            self._waits_for_others = not self.auditor.board.has_pending_rounds
         self._publish()
         if self._settings.stop and any(one.severity == "error" for one in self.auditor.findings.values()):
             self._end_job(1)
@@ -195,9 +195,7 @@ class Watcher:
     def _end_job(self, exit_status: int) -> None:
         """A rank that left at once could cut off a collective that another has yet to finish."""
         if dist.is_initialized() and self._world_size > 1:
-            everyone = list(range(self._world_size))
-            self.auditor.postings.post(f"{self._name}/end", everyone, None, {}, lambda summaries, fetch: Report())
-            self.auditor.collect(_ENDING_PATIENCE)
+            self.auditor.wait_for_ranks(self._world_size, _ENDING_PATIENCE)
         self._has_ended_job = True
         self.close()
         atexit.register(self._note_exception)
@@ -219,7 +217,7 @@ class Watcher:
             optimizers=tuple(self._optimizers.values()),
             checked=tuple(title for title, checks in FAMILIES.items() if self.auditor.checks_run.intersection(checks)),
             backward_passes=self.auditor.recorder.passes,
-            rounds_compared=self.auditor.postings.completed,
+            rounds_compared=self.auditor.board.completed,
             has_ended_job=self._has_ended_job,
             has_raised_while_ending=self._has_raised_while_ending,
         )

@@ -16,8 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distgroups as dg
 from distgroups.backends import LiveModel
 from distgroups.base.patches import Patches
-from distgroups.sharding.exchange import Exchange
-from distgroups.sharding.rounds import Outcome
+from distgroups.ranks.exchange import Exchange
+from distgroups.ranks.rounds import Outcome
 from scripts.benchmarks.measuring import llama_405b, seconds
 from scripts.benchmarks.planning import plan_and_group
 

@@ -21,8 +21,8 @@ import distgroups as dg
 from distgroups.base.patches import Patches
 from distgroups.checkpoint.local_storage import LocalStorage
 from distgroups.checkpoint.running.run_manifest import MANIFEST, rank_file
-from distgroups.sharding.exchange import Exchange
-from distgroups.sharding.rounds import Outcome
+from distgroups.ranks.exchange import Exchange
+from distgroups.ranks.rounds import Outcome
 from tests.support import models
 
 KEEP = 3

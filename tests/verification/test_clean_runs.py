@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
-from distgroups.sharding.exchange import Exchange
+from distgroups.ranks.exchange import Exchange
 from tests.support import jobs, models, ranks
 from tests.support.backends import ALL, MAIN, WORLDS
 from tests.support.jobs import Job

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 import distgroups as dg
 from distgroups.backends.adapter import Adapter
-from distgroups.sharding import board
 from tests.support import jobs, models, ranks
 from tests.support.backends import WORLDS
 from tests.watching.harness import Run, adamw, loader, own_batch, watched
@@ -172,34 +171,6 @@ def test_a_rank_that_dies_does_not_hold_up_the_other(dying_rank):
         2, outlive_the_other, dying_rank, may_die=[dying_rank], store="tcp", env={"RANKS_LEAVE_ALONE": "1"}
     )
     assert results[1 - dying_rank] == ["gradients-reused"]
-
-
-def post_around_a_restart():
-    def post(message):
-        posting = board.Posting("round", [0, 1])
-        posting.post(message, {}, lambda messages, fetch: sorted(messages.values()))
-        return posting
-
-    board.join()
-    if dist.get_rank() == 0:
-        post("dead")
-    dist.barrier()
-    board._TICKET_OF.clear()  # as in new processes, on the same store
-    board.join()
-    dist.barrier()
-    if dist.get_rank() == 1:
-        posting = post("living")
-        assert posting.take_outcome() is None
-    dist.barrier()
-    if dist.get_rank() == 0:
-        posting = post("living")
-    dist.barrier()
-    return posting.take_outcome()
-
-
-@ranks.on_both_stores
-def test_what_a_dead_attempt_posted_is_not_compared():
-    assert ranks.same(ranks.run(2, post_around_a_restart)) == ["living", "living"]
 
 
 def keys_left_by_looks():

@@ -22,9 +22,10 @@ from distgroups.backends.quiet_hooks import QuietHooks
 from distgroups.backends.training_events import Action
 from distgroups.base.call_sites import Line
 from distgroups.base.patches import Patches
-from distgroups.base.report import Finding, Report
+from distgroups.base.report import Finding, Report, report_from
 from distgroups.catalog import Catalog
 from distgroups.planning import Plan
+from distgroups.ranks.board import Board
 from distgroups.sharding.agreement import replicas_key
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import rank_set
@@ -38,7 +39,6 @@ from distgroups.verification.training.causes import with_cause
 from distgroups.verification.training.history import History
 from distgroups.verification.training.look import Look
 from distgroups.verification.training.peers import Peers, find_peers
-from distgroups.verification.training.postings import Postings
 from distgroups.verification.training.recorder import Recorder
 
 _NEWS_PATIENCE = 2.0  # seconds that a rank with a new finding waits, so that it is said once for all ranks
@@ -80,7 +80,7 @@ class Auditor:
         self.findings: dict[tuple[str, str], Finding] = {}  # the first of each kind
         self.checks_run: set[Check[Any]] = set()
         self.latest_job: Job | None = None  # only while the client is told of the look
-        self.postings = Postings()
+        self.board = Board()
         self._client = client
         self._checks = checks
         self.ignored = ignored
@@ -103,7 +103,7 @@ class Auditor:
     @property
     def not_checked(self) -> list[str]:
         left_out = [what for its_list in self._never_checked.values() for what in its_list]
-        if self.postings.abandoned:
+        if self.board.abandoned:
             left_out.append("agreement between ranks at some steps (they did not all take them)")
         return list(dict.fromkeys([*self._failures, *left_out]))
 
@@ -118,8 +118,15 @@ class Auditor:
 
     def collect(self, patience: float = 0.0) -> None:
         """Learn the outcomes of earlier looks."""
-        for report in self.postings.collect(patience):
-            self._learn(report)
+        for reply in self.board.collect(patience):
+            self._learn(report_from(reply))
+
+    def wait_for_ranks(self, world_size: int, patience: float) -> None:
+        """Wait up to `patience` seconds for all ranks to call this."""
+        self.board.post(
+            f"{self._name}/end", list(range(world_size)), None, {}, lambda *posted: dataclasses.asdict(Report())
+        )
+        self.collect(patience)
 
     def look(self, history: History) -> None:
         token = ALLOWS_FLAT_PARAMETERS.set(True)
@@ -155,7 +162,10 @@ class Auditor:
         # Without a wrapper, the ranks can still be compared in how they shuffle and whether they share gradients.
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
         if len(members) > 1:
-            self.postings.post(self._round_name(history, peers, members), sorted(members), summary, values, compare)
+            name = self._round_name(history, peers, members)
+            self.board.post(
+                name, sorted(members), summary, values, lambda *posted: dataclasses.asdict(compare(*posted))
+            )
             has_news = any(finding.kind not in self.findings for finding in alone.findings)
             self.collect(_NEWS_PATIENCE if has_news else 0.0)
         self._learn(alone)

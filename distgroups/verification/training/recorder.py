@@ -16,7 +16,7 @@ from distgroups.backends.gradient_marks import marks_of
 from distgroups.backends.quiet_hooks import QuietHooks
 from distgroups.backends.training_events import Action, Batch
 from distgroups.base.call_sites import Line, user_line
-from distgroups.sharding import board
+from distgroups.ranks import board
 from distgroups.verification.training import history as histories
 from distgroups.verification.training.data_log import DataLog, find_repeat
 from distgroups.verification.training.gradient_use import STEPS_REMEMBERED, GradientUse

@@ -16,7 +16,7 @@ import distgroups as dg
 from distgroups.backends.process_groups import open_ranks
 from distgroups.checkpoint import file_owners, flushing
 from distgroups.checkpoint.folder_lock import FolderLock
-from distgroups.sharding import exchange, rounds
+from distgroups.ranks import exchange, rounds, waiting
 from distgroups.sharding.ranks import Ranks
 from tests.support import models, ranks
 from tests.support.commands import free_port, launched
@@ -27,7 +27,7 @@ from tests.support.jobs import Job
 def test_a_restarted_job_does_not_meet_the_dead_attempt(tmp_path):
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     launcher = ["torchrun", "--nproc-per-node", 2, "--max-restarts", 1, *meeting]
-    text = launched(tmp_path / "log", *launcher, "tests/sharding/restarted.py")
+    text = launched(tmp_path / "log", *launcher, "tests/ranks/restarted.py")
     assert "rank 0 finished attempt 1" in text and "rank 1 finished attempt 1" in text
 
 
@@ -35,7 +35,7 @@ class KilledError(BaseException):
     pass
 
 
-def die_while_waiting(seconds_waited):
+def die_while_waiting(wait, this_round):
     raise KilledError
 
 
@@ -46,7 +46,7 @@ def after_a_death(had_met, dead, absent):
         Ranks("test", None, 30).barrier()
     if rank in dead:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KilledError):
-            patch.setattr(rounds.Round, "pause", staticmethod(die_while_waiting))
+            patch.setattr(waiting.Wait, "pause", die_while_waiting)
             Ranks("test", None, 30).gather("dead")
     exchange._ATTEMPTS.clear()
     dist.barrier()
@@ -144,7 +144,7 @@ def test_the_default_timeout_is_the_process_groups():
 
 
 def late_twice():
-    rounds.NOTICE_SECONDS = 0.2
+    waiting.NOTICE_SECONDS = 0.2
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         for _ in range(2):  # at the roll call, and in an exchange
             dist.barrier()

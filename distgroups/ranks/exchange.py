@@ -1,4 +1,4 @@
-"""One exchange through a process group's store: each rank sends a message, and all receive one reply.
+"""The policy of waiting: each rank sends a message, and stays until all have received one reply.
 
 The store needs no device, can tell which ranks never came, and leaves the job's own process groups
 usable after a timeout. The backend's collectives do none of that.
@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from distgroups.sharding import rounds
-from distgroups.sharding.roll_call import RollCall
-from distgroups.sharding.rounds import Outcome, Reducer, Round
+from distgroups.ranks.roll_call import RollCall
+from distgroups.ranks.rounds import Outcome, Reducer, Round, store_of
+from distgroups.ranks.waiting import Wait, leave
 
 _HEARTBEATS = "heartbeats"  # a key of the operation, not of one round
 
@@ -50,8 +50,8 @@ class Exchange:
             return Outcome(None, absent)
         this_round, missed = self._next_open_round()
         this_round.send(message, reducer)
-        self._wait_for_outcome(this_round, reducer)
-        outcome = this_round.leave(self._timeout)
+        outcome = self._wait_for_outcome(this_round, reducer)
+        leave(this_round, outcome, self._timeout)
         if outcome.absent and missed is not None:
             return missed  # The others gave up on this rank and have moved on, so it ends as they did.
         return outcome
@@ -60,7 +60,8 @@ class Exchange:
         """Hold a roll call, unless this process group has had one that all came to. Returns the absent ranks."""
         if self._process_group in _ATTEMPTS:
             return []
-        outcome = RollCall(self._operation, self._store("roll_call"), self._members, self._timeout).run()
+        store = store_of(self._process_group, "roll_call")
+        outcome = RollCall(self._operation, store, self._members, self._timeout).run()
         if not outcome.absent:
             _ATTEMPTS[self._process_group] = _Attempt(number=outcome.reply)
         return outcome.absent
@@ -71,12 +72,8 @@ class Exchange:
             self._operation_store().add(_HEARTBEATS, 1)
             self._last_beat = time.monotonic()
 
-    def _store(self, prefix: str) -> dist.Store:
-        store = self._process_group.get_group_store()  # type: ignore[attr-defined]
-        return dist.PrefixStore(f"distgroups/{prefix}", store)
-
     def _operation_store(self) -> dist.Store:
-        return self._store(f"{_ATTEMPTS[self._process_group].number}/{self._operation}")
+        return store_of(self._process_group, f"{_ATTEMPTS[self._process_group].number}/{self._operation}")
 
     def _next_open_round(self) -> tuple[Round, Outcome | None]:
         """The next round, and the outcome of the last one that ended without this rank, if any."""
@@ -85,27 +82,23 @@ class Exchange:
         while True:
             candidate = Round(dist.PrefixStore(str(counts[self._operation]), self._operation_store()), self._members)
             counts[self._operation] += 1
-            if not candidate.has_outcome():
+            outcome = candidate.outcome()
+            if outcome is None:
                 return candidate, missed
-            missed = candidate.outcome()
+            missed = outcome
 
-    def _wait_for_outcome(self, this_round: Round, reducer: Reducer) -> None:
+    def _wait_for_outcome(self, this_round: Round, reducer: Reducer) -> Outcome:
         """Give up once a whole timeout has passed in which no rank made progress."""
-        started = time.monotonic()
-        deadline = started + self._timeout
+        wait = Wait(self._operation)
+        deadline = time.monotonic() + self._timeout
         heartbeats = self._operation_store().add(_HEARTBEATS, 0)
-        is_notice_settled = False
-        while not this_round.has_outcome():
-            waited = time.monotonic() - started
-            if waited > rounds.NOTICE_SECONDS and not is_notice_settled:
-                is_notice_settled = True
-                if this_round.claim_notice():
-                    this_round.say_who_is_late(self._operation, waited)
+        while (outcome := this_round.outcome()) is None:
+            wait.give_notice_if_due(this_round)
             if time.monotonic() > deadline:
                 heartbeats_before = heartbeats
                 heartbeats = self._operation_store().add(_HEARTBEATS, 0)
                 if heartbeats == heartbeats_before:
-                    this_round.give_up(reducer)
-                    return
+                    return this_round.give_up(reducer)
                 deadline = time.monotonic() + self._timeout
-            this_round.pause(waited)
+            wait.pause(this_round)
+        return outcome

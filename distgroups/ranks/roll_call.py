@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch.distributed as dist
 
-from distgroups.sharding import rounds
-from distgroups.sharding.rounds import Outcome, Round
+from distgroups.ranks.rounds import Outcome, Reducer, Round
+from distgroups.ranks.waiting import Wait, leave
 
 _ROLLS = "rolls"  # how many have been opened, in all attempts
 _LAST_FAILURE = "last_failure"
@@ -39,41 +39,37 @@ class RollCall:
     def run(self) -> Outcome:
         """The reply is the attempt's number."""
         missed = self._failure_without_this_rank()
-        roll = self._sign_until_decided()
-        outcome = roll.outcome()
+        roll, outcome = self._sign_until_decided()
         if outcome.absent:
             self._store.set(_LAST_FAILURE, json.dumps(_Failure(outcome.absent, time.time())))
-        roll.leave(self._timeout)
+        leave(roll, outcome, self._timeout)
         if outcome.absent and missed is not None:
             return Outcome(None, missed.absent)  # The others gave up on this rank, so it ends as they did.
         return outcome
 
-    def _sign_until_decided(self) -> Round:
+    def _sign_until_decided(self) -> tuple[Round, Outcome]:
         number = self._store.add(_ROLLS, 1)
         roll = self._sign(number)
-        arrived_at = signed_at = time.monotonic()
-        is_notice_settled = False
+        wait = Wait(self._operation)
+        signed_at = time.monotonic()
         while True:
             newest = self._store.add(_ROLLS, 0)  # read first: a rank may leave a decided roll and open another
-            if roll.has_outcome():
-                return roll
+            outcome = roll.outcome()
+            if outcome is not None:
+                return roll, outcome
             if newest != number:
                 number = newest
                 roll = self._sign(number)
                 signed_at = time.monotonic()
-                if is_notice_settled:
+                if wait.is_notice_settled:
                     roll.claim_notice()  # so that the newcomer does not repeat it
                 continue
-            waited = time.monotonic() - arrived_at
             all_had_time_to_sign = time.monotonic() - signed_at > min(_SIGNING_SECONDS, self._timeout / 2)
-            if all_had_time_to_sign and waited > self._timeout:
-                roll.give_up(_replying(number))
-                return roll
-            if all_had_time_to_sign and waited > rounds.NOTICE_SECONDS and not is_notice_settled:
-                is_notice_settled = True
-                if roll.claim_notice():
-                    roll.say_who_is_late(self._operation, waited)
-            roll.pause(waited)
+            if all_had_time_to_sign:
+                if wait.seconds > self._timeout:
+                    return roll, roll.give_up(_replying(number))
+                wait.give_notice_if_due(roll)
+            wait.pause(roll)
 
     def _sign(self, number: int) -> Round:
         roll = Round(dist.PrefixStore(str(number), self._store), self._members)
@@ -89,5 +85,5 @@ class RollCall:
         return failure if is_of_this_attempt and dist.get_rank() in failure.absent else None
 
 
-def _replying(reply: Any) -> rounds.Reducer:
+def _replying(reply: Any) -> Reducer:
     return lambda messages: reply
