@@ -47,7 +47,7 @@ class _Posted(NamedTuple):
     posted_at: float
 
     def open(self) -> Round:
-        return Round(dist.PrefixStore(self.prefix, _store()), self.members)
+        return Round(dist.PrefixStore(self.prefix, _store()), self.members, dist.get_rank())
 
 
 class Board:

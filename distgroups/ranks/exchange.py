@@ -40,6 +40,7 @@ class Exchange:
         self._operation = operation
         self._process_group = process_group
         self._members = members
+        self._rank = dist.get_rank()  # a background save goes on after the script has destroyed its process group
         self._timeout = timeout
         self._last_beat = time.monotonic()
 
@@ -61,7 +62,7 @@ class Exchange:
         if self._process_group in _ATTEMPTS:
             return []
         store = store_of(self._process_group, "roll_call")
-        outcome = RollCall(self._operation, store, self._members, self._timeout).run()
+        outcome = RollCall(self._operation, store, self._members, self._rank, self._timeout).run()
         if not outcome.absent:
             _ATTEMPTS[self._process_group] = _Attempt(number=outcome.reply)
         return outcome.absent
@@ -80,7 +81,8 @@ class Exchange:
         counts = _ATTEMPTS[self._process_group].round_counts
         missed = None
         while True:
-            candidate = Round(dist.PrefixStore(str(counts[self._operation]), self._operation_store()), self._members)
+            store = dist.PrefixStore(str(counts[self._operation]), self._operation_store())
+            candidate = Round(store, self._members, self._rank)
             counts[self._operation] += 1
             outcome = candidate.outcome()
             if outcome is None:

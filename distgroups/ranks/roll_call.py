@@ -30,10 +30,11 @@ class _Failure(NamedTuple):
 class RollCall:
     """This rank's part in one roll call."""
 
-    def __init__(self, operation: str, store: dist.Store, members: list[int], timeout: float) -> None:
+    def __init__(self, operation: str, store: dist.Store, members: list[int], rank: int, timeout: float) -> None:
         self._operation = operation
         self._store = store
         self._members = members
+        self._rank = rank
         self._timeout = timeout
 
     def run(self) -> Outcome:
@@ -72,7 +73,7 @@ class RollCall:
             wait.pause(roll)
 
     def _sign(self, number: int) -> Round:
-        roll = Round(dist.PrefixStore(str(number), self._store), self._members)
+        roll = Round(dist.PrefixStore(str(number), self._store), self._members, self._rank)
         roll.send(None, _replying(number))
         return roll
 
@@ -82,7 +83,7 @@ class RollCall:
             return None
         failure = _Failure(*json.loads(self._store.get(_LAST_FAILURE)))
         is_of_this_attempt = failure.unix_time > psutil.Process().create_time()
-        return failure if is_of_this_attempt and dist.get_rank() in failure.absent else None
+        return failure if is_of_this_attempt and self._rank in failure.absent else None
 
 
 def _replying(reply: Any) -> Reducer:

@@ -53,15 +53,15 @@ def store_of(process_group: Any, prefix: str) -> dist.Store:
 class Round:
     """This rank's side of a round. `store` has a prefix that no other round has."""
 
-    def __init__(self, store: dist.Store, members: list[int]) -> None:
+    def __init__(self, store: dist.Store, members: list[int], rank: int) -> None:
         self.members = members
+        self.rank = rank
         self._store: Any = store
-        self._rank = dist.get_rank()
 
     def send(self, message: Any, reducer: Reducer) -> None:
         """The last rank to send calls `reducer` on all messages, by rank. If that raises, there is no outcome."""
-        parcel = self._pack(message, f"message/{self._rank}", room=_VALUE_BYTES // len(self.members))
-        self._store.append(_MESSAGES, json.dumps([self._rank, parcel]) + "\n")
+        parcel = self._pack(message, f"message/{self.rank}", room=_VALUE_BYTES // len(self.members))
+        self._store.append(_MESSAGES, json.dumps([self.rank, parcel]) + "\n")
         arrived_last = self._store.add(_ARRIVED, 1) == len(self.members)
         if arrived_last:
             self._publish_outcome(reducer)
@@ -122,7 +122,7 @@ class Round:
             except _AbsentKeyError:
                 return
             reply = reducer(messages)
-        parcel = self._pack(Outcome(reply, absent), f"outcome/{self._rank}", room=_SHORT_BYTES)
+        parcel = self._pack(Outcome(reply, absent), f"outcome/{self.rank}", room=_SHORT_BYTES)
         # A rank may arrive just as another gives up. Whichever publishes first decides for all.
         self._store.compare_set(_OUTCOME, "", json.dumps(parcel))
 

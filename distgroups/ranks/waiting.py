@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 import time
 
-import torch.distributed as dist
-
 from distgroups.base.text import name_ranks
 from distgroups.ranks.rounds import Outcome, Round
 
@@ -49,7 +47,7 @@ class Wait:
 
 def leave(this_round: Round, outcome: Outcome, timeout: float) -> None:
     """The first rank may host the store, so it stays until all have read the outcome, and then clears up."""
-    if dist.get_rank() != this_round.members[0]:
+    if this_round.rank != this_round.members[0]:
         this_round.depart()
         return
     others = len(this_round.members) - len(outcome.absent) - 1

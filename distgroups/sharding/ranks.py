@@ -125,7 +125,7 @@ class Ranks:
             sides = listing([name_ranks(ranks) for ranks in alike], separator=" and on ")
             self._raised_everywhere = RankError(
                 f"{self.operation} was given different arguments or models on {sides}. Pass the same on every rank. "
-                "distgroups.verify shows how models differ; for pipeline stages pass each stage's group=.",
+                "distgroups.verify shows how models differ; for pipeline stages pass layout=Layout(stage=...).",
                 tuple(rank for ranks in alike[1:] for rank in ranks),
             )
             raise self._raised_everywhere

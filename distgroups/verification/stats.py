@@ -82,7 +82,7 @@ def _measure(
 
     norms = _Norms()
     shared_norms: dict[str, _Norms] = {label: _Norms() for label in layout.shared}
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         for name in param_group.names:
             param = params[name]
             if id(param) in later_copies:
@@ -131,7 +131,7 @@ def _rates(plan: Plan, live: LiveModel, optimizer: Any, params: Mapping[str, tor
         by_param.update({id(held.param): by_group[held.group_index] for held in adapter.params})
     return {
         f"lr/{param_group.id}": by_param[id(params[name])]
-        for param_group in plan.layout
+        for param_group in plan.planned_groups
         for name in param_group.names
         if id(params[name]) in by_param
     }

@@ -73,6 +73,18 @@ def test_a_host_of_the_store_that_has_exited_is_named():
     assert ranks.run(2, host_leaves, free_port(), env={"RANKS_LEAVE_ALONE": "1"})[1] == (0,)
 
 
+def after_the_group_is_destroyed():
+    both = Ranks("test", None, 30)
+    both.barrier()
+    dist.destroy_process_group()
+    return both.gather(both.rank)
+
+
+@ranks.on_both_stores
+def test_ranks_that_have_met_can_still_talk_after_their_group_is_destroyed():
+    assert ranks.same(ranks.run(2, after_the_group_is_destroyed, env={"RANKS_LEAVE_ALONE": "1"})) == {0: 0, 1: 1}
+
+
 def collectives():
     three, rank = Ranks("test", None, 30), dist.get_rank()
     three.require_same("alike")

@@ -13,15 +13,17 @@ import pytest
 
 JOB = """
 import os, signal, sys, time
-log = open(sys.argv[1], "a", buffering=1)
+log = os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND)
+def note(line):
+    os.write(log, f"{line}\\n".encode())  # one handler may interrupt another, which a buffered file does not allow
 if sys.argv[2] == "own group":
     os.setpgid(0, 0)
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1):
-    signal.signal(number, lambda number, frame: print(signal.Signals(number).name, file=log))
+    signal.signal(number, lambda number, frame: note(signal.Signals(number).name))
 signal.signal(signal.SIGUSR2, lambda *args: sys.exit(7))
-print("ready", file=log)
+note("ready")
 if sys.argv[2] == "reads":
-    print(input(), file=log)
+    note(input())
 time.sleep(100)
 """
 # Makes a descriptor the controlling terminal, and then becomes the command.

@@ -52,7 +52,7 @@ def _live_model(job: Job) -> Properties:
 
 def _plan(job: Job) -> Properties:
     described: Properties = {}
-    for param_group in job.plan.layout:
+    for param_group in job.plan.planned_groups:
         properties = {**dict(sorted(param_group.options.items())), "group": param_group.id}
         described.update(dict.fromkeys(param_group.names, properties))
     return described

@@ -46,7 +46,7 @@ class Member(NamedTuple):
 
 
 def planned_members(job: Job, optimizer: OptimizerAdapter) -> Iterator[Member]:
-    planned_ids = {param_group.id for param_group in job.plan.layout}
+    planned_ids = {param_group.id for param_group in job.plan.planned_groups}
     by_group = [optimizer.options(index) for index in range(len(optimizer.param_groups))]
     for name, held in job.named_params(optimizer):
         planned = job.plan.group_of(name) if name in job.params else None

@@ -25,7 +25,7 @@ from distgroups.base.patches import Patches
 from distgroups.base.report import Finding, Report, report_from
 from distgroups.catalog import Catalog
 from distgroups.planning import Plan
-from distgroups.ranks.board import Board
+from distgroups.ranks.board import Board, Reducer
 from distgroups.sharding.agreement import replicas_key
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import rank_set
@@ -123,9 +123,8 @@ class Auditor:
 
     def wait_for_ranks(self, world_size: int, patience: float) -> None:
         """Wait up to `patience` seconds for all ranks to call this."""
-        self.board.post(
-            f"{self._name}/end", list(range(world_size)), None, {}, lambda *posted: dataclasses.asdict(Report())
-        )
+        everyone = list(range(world_size))
+        self.board.post(f"{self._name}/end", everyone, None, {}, _as_json(lambda summaries, fetch: Report()))
         self.collect(patience)
 
     def look(self, history: History) -> None:
@@ -163,9 +162,7 @@ class Auditor:
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
         if len(members) > 1:
             name = self._round_name(history, peers, members)
-            self.board.post(
-                name, sorted(members), summary, values, lambda *posted: dataclasses.asdict(compare(*posted))
-            )
+            self.board.post(name, sorted(members), summary, values, _as_json(compare))
             has_news = any(finding.kind not in self.findings for finding in alone.findings)
             self.collect(_NEWS_PATIENCE if has_news else 0.0)
         self._learn(alone)
@@ -225,6 +222,10 @@ class Auditor:
             if finding.kind not in self.findings:
                 self.findings[finding.kind] = finding
                 self._client.found(finding)
+
+
+def _as_json(compare: Callable[..., Report]) -> Reducer:
+    return lambda summaries, fetch: dataclasses.asdict(compare(summaries, fetch))
 
 
 def _describe_failure(error: Exception) -> str:
