@@ -15,27 +15,11 @@ import pydantic
 import torch
 
 from distgroups.checkpoint import names
-from distgroups.checkpoint.storage import HEADER_LENGTH_BYTES, StoredFile
+from distgroups.checkpoint.format.dtypes import DTYPE_CODES
+from distgroups.checkpoint.saved_folder import HEADER_LENGTH_BYTES, read_header_text
+from distgroups.checkpoint.storage import StoredFile
 from distgroups.sharding.pieces import Shape
 
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.bool: "BOOL",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-}
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
@@ -101,7 +85,7 @@ def lay_out(specs: Mapping[str, TensorSpec], save_id: str) -> FileLayout:
 
 def read_header(file: StoredFile) -> Header:
     """Raises `ValueError` or `OSError` unless the header accounts for every byte of the file."""
-    text = file.read_header_text()
+    text = read_header_text(file)
     fields = json.loads(text)
     metadata = fields.pop("__metadata__", None) if isinstance(fields, dict) else None
     try:

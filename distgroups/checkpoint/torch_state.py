@@ -10,8 +10,7 @@ from torch import nn
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.conversion.lazy_tensors import StoredTensor
-from distgroups.checkpoint.conversion.torch_optimizers import describe_state
+from distgroups.checkpoint.foreign.torch_optimizers import describe_state
 from distgroups.checkpoint.load_plan import Destination
 from distgroups.checkpoint.manifest import (
     ParamState,
@@ -25,6 +24,7 @@ from distgroups.checkpoint.optimizer_restore import StatePlan, allocate_state, p
 from distgroups.checkpoint.optimizer_state import state_key, state_piece
 from distgroups.checkpoint.schedule_records import open_schedulers
 from distgroups.checkpoint.schedule_restore import ScheduleUpdate, plan_schedules
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.planning import Plan
 
 # A state dict does not name its optimizer, so the state itself has to show that it is of the live kind.

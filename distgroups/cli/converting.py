@@ -6,8 +6,8 @@ import json
 
 from distgroups.base import text
 from distgroups.checkpoint.conversion import converting
-from distgroups.checkpoint.conversion.contents import Request
 from distgroups.checkpoint.conversion.writing import Conversion
+from distgroups.checkpoint.foreign.contents import Request
 from distgroups.cli.output import stdout_to_stderr
 from distgroups.rehearsal.models import meta_model
 

@@ -3,12 +3,71 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from distgroups.sharding.pieces import Piece, Region, Shape
+
+
+def intersection(first: Region, second: Region) -> Region | None:
+    """The box that two boxes of one frame have in common, if they have an element."""
+    offsets, sizes = [], []
+    for start, size, other_start, other_size in zip(
+        first.offsets, first.sizes, second.offsets, second.sizes, strict=True
+    ):
+        offsets.append(max(start, other_start))
+        sizes.append(min(start + size, other_start + other_size) - offsets[-1])
+        if sizes[-1] <= 0:
+            return None
+    return Region(first.frame, tuple(offsets), tuple(sizes))
+
+
+class Cut:
+    """The regions that a tensor is cut into. There can be a thousand, so they are sorted to be searched."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self.regions = regions
+        by_frame: dict[Shape, dict[int, Region]] = defaultdict(dict)
+        for number, region in enumerate(regions):
+            by_frame[region.frame][number] = region
+        self._indexes = {frame: _Index(frame, its_regions) for frame, its_regions in by_frame.items()}
+        self.frames = frozenset(by_frame)
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def whole(cls, shape: Shape) -> Cut:
+        return cls([Region.whole(shape)])
+
+    def overlaps(self, box: Region) -> Iterator[tuple[int, Region]]:
+        """The number of each region in the box's frame that has elements of it, and those elements."""
+        for number in self._indexes[box.frame].near(box) if box.frame in self.frames else ():
+            overlap = intersection(self.regions[number], box)
+            if overlap is not None:
+                yield number, overlap
+
+
+class _Index:
+    """Regions of one frame, in order along the dimension that is cut most often."""
+
+    def __init__(self, frame: Shape, regions: Mapping[int, Region]) -> None:
+        self._numbers = list(regions)
+        if frame:
+            cuts = [len({region.offsets[dim] for region in regions.values()}) for dim in range(len(frame))]
+            self._dim = dim = cuts.index(max(cuts))
+            self._numbers.sort(key=lambda number: regions[number].offsets[dim])
+            self._starts = [regions[number].offsets[dim] for number in self._numbers]
+            self._longest = max(region.sizes[dim] for region in regions.values())
+
+    def near(self, box: Region) -> list[int]:
+        """The numbers of those that may overlap the box."""
+        if not box.frame:
+            return self._numbers
+        start, size = box.offsets[self._dim], box.sizes[self._dim]
+        first = bisect.bisect_right(self._starts, start - self._longest)
+        return self._numbers[first : bisect.bisect_left(self._starts, start + size)]
 
 
 class Tile(NamedTuple):
@@ -25,20 +84,17 @@ class Tile(NamedTuple):
 
     def clip(self, box: Region) -> Tile | None:
         """The part whose target lies in the box, if any does."""
-        offsets, sizes = [], []
-        source_offsets, source_sizes = list(self.source.offsets), list(self.source.sizes)
+        target = intersection(self.target, box)
+        return None if target is None else self.part(target)
+
+    def part(self, target: Region) -> Tile:
+        """The part for a box that lies in its target."""
+        offsets, sizes = list(self.source.offsets), list(self.source.sizes)
         for dim, source_dim in enumerate(self.dims):
-            start = max(self.target.offsets[dim], box.offsets[dim])
-            end = min(self.target.offsets[dim] + self.target.sizes[dim], box.offsets[dim] + box.sizes[dim])
-            if end <= start:
-                return None
-            offsets.append(start)
-            sizes.append(end - start)
             if source_dim is not None:
-                source_offsets[source_dim] += start - self.target.offsets[dim]
-                source_sizes[source_dim] = end - start
-        source = Region(self.source.frame, tuple(source_offsets), tuple(source_sizes))
-        return Tile(self.key, source, Region(self.target.frame, tuple(offsets), tuple(sizes)), self.dims)
+                offsets[source_dim] += target.offsets[dim] - self.target.offsets[dim]
+                sizes[source_dim] = target.sizes[dim]
+        return Tile(self.key, Region(self.source.frame, tuple(offsets), tuple(sizes)), target, self.dims)
 
     def inverse(self, target_key: str) -> Tile:
         target_dims = {source_dim: dim for dim, source_dim in enumerate(self.dims)}
@@ -57,11 +113,14 @@ class Tiling:
     def __init__(self, shape: Shape, tiles: Iterable[Tile]) -> None:
         self.shape = shape
         self.tiles = sorted(tiles, key=lambda tile: tile.target.offsets)
-        self._most_rows = max((tile.target.sizes[0] for tile in self.tiles if shape), default=0)
 
     @classmethod
     def whole(cls, key: str, shape: Shape) -> Tiling:
         return cls(shape, [Tile.whole(key, shape)])
+
+    @functools.cached_property
+    def cut(self) -> Cut:
+        return Cut([tile.target._replace(frame=self.shape) for tile in self.tiles])
 
     @property
     def source_shapes(self) -> dict[str, Shape]:
@@ -74,18 +133,9 @@ class Tiling:
     def split(self, piece: Piece) -> Iterator[tuple[str, Piece]]:
         """A piece's memory as pieces of the sources, each with its key. Nothing is copied."""
         for box in _as_boxes(piece, self.shape):
-            for tile in self._tiles_near(box.region):
-                clipped = tile.clip(box.region)
-                if clipped is not None:
-                    yield tile.key, clipped.as_source(box)
-
-    def _tiles_near(self, box: Region) -> list[Tile]:
-        """Those that may share rows with the box. A fused tensor can have a thousand tiles, and as many blocks."""
-        if len(self.tiles) < 2 or not self.shape:
-            return self.tiles
-        first = bisect.bisect_right(self.tiles, box.offsets[0] - self._most_rows, key=_first_row)
-        end = bisect.bisect_left(self.tiles, box.offsets[0] + box.sizes[0], key=_first_row)
-        return self.tiles[first:end]
+            for number, overlap in self.cut.overlaps(box.region):
+                tile = self.tiles[number].part(overlap)
+                yield tile.key, tile.as_source(box)
 
 
 def invert(tilings: Mapping[str, Tiling]) -> dict[str, Tiling]:
@@ -97,10 +147,6 @@ def invert(tilings: Mapping[str, Tiling]) -> dict[str, Tiling]:
     return {key: Tiling(its_tiles[0].target.frame, its_tiles) for key, its_tiles in tiles.items()}
 
 
-def _first_row(tile: Tile) -> int:
-    return tile.target.offsets[0]
-
-
 def _as_boxes(piece: Piece, shape: Shape) -> Iterator[Piece]:
     """The piece in the frame `shape`. A flat shard becomes a few boxes: part of a row, whole rows, part of a row."""
     if piece.region.numel == 0:
@@ -109,9 +155,14 @@ def _as_boxes(piece: Piece, shape: Shape) -> Iterator[Piece]:
         yield piece
         return
     for run in _runs(piece):
-        flat = run.data.view(-1)
-        for box in boxes_of_range(shape, run.region.start, run.region.start + flat.numel()):
-            yield Piece(box, flat.narrow(0, box.start - run.region.start, box.numel).view(box.sizes), piece.replicas)
+        yield from boxes_of_run(run, shape)
+
+
+def boxes_of_run(run: Piece, frame: Shape) -> Iterator[Piece]:
+    """The memory of a piece that is one run, as a few boxes in another frame."""
+    flat, start = run.data.view(-1), run.region.start
+    for box in boxes_of_range(frame, start, min(start + flat.numel(), math.prod(frame))):
+        yield Piece(box, flat.narrow(0, box.start - start, box.numel).view(box.sizes), run.replicas)
 
 
 def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Region]:

@@ -42,7 +42,7 @@ import torch.distributed as dist
 from distgroups.base.errors import BackendError, ConfigError
 from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.pieces import Piece, Region, Shape
-from distgroups.sharding.tiles import boxes_of_range
+from distgroups.sharding.tiles import boxes_of_range, intersection
 
 BUCKET_BYTES = 64 << 20
 
@@ -237,13 +237,9 @@ def _boxes_in_range(region: Region, one: _Range) -> Iterator[Region]:
         yield region
         return
     for box in boxes_of_range(region.frame, max(start, one.start), min(stop, one.stop)):
-        offsets, sizes = [], []
-        for dim in range(len(region.frame)):
-            offsets.append(max(box.offsets[dim], region.offsets[dim]))
-            end = min(box.offsets[dim] + box.sizes[dim], region.offsets[dim] + region.sizes[dim])
-            sizes.append(end - offsets[-1])
-        if all(size > 0 for size in sizes):
-            yield Region(region.frame, tuple(offsets), tuple(sizes))
+        overlap = intersection(box, region)
+        if overlap is not None:
+            yield overlap
 
 
 def _buckets(routes: list[Route], bucket_bytes: int) -> Iterator[list[_Range]]:

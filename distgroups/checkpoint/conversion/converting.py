@@ -1,21 +1,22 @@
-"""Tell what wrote a source, read it, and write it as a `save` folder."""
+"""Open a checkpoint of any format, and write it as a `save` folder."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import secrets
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint import names
-from distgroups.checkpoint.conversion import dcp, frameworks, ours, overlap, trees
-from distgroups.checkpoint.conversion.contents import Contents, Request
-from distgroups.checkpoint.conversion.naming import name_contents
-from distgroups.checkpoint.conversion.pickles import read_archive
+from distgroups.checkpoint.conversion import ours, overlap
 from distgroups.checkpoint.conversion.writing import Conversion, write
+from distgroups.checkpoint.foreign import frameworks
+from distgroups.checkpoint.foreign.contents import Request
+from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.locations import file_at, storage_at
 from distgroups.checkpoint.running.steps import step_folders
 from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 
 _STATE_FILES = (".pt", ".bin", ".distcp", ".safetensors", "latest")  # how their names end
 
@@ -33,13 +34,23 @@ def convert(
     with explained("write to", target):
         _require_apart(target, origin, model_path)
         _require_free(target, overwrite)
-    with contextlib.ExitStack() as open_files:
-        with explained("read", origin):
-            conversion = _read(source, origin, request, open_files)
-        if frameworks.TRAINER_STATE in conversion.files and conversion.manifest.optimizer is not None:
-            conversion = conversion._replace(files={**conversion.files, **frameworks.placeholder_files()})
+    with ours.open_ours(origin, request) or open_foreign(source, request) as checkpoint:
+        conversion = _conversion_of(checkpoint)
         write(conversion, target, max_file_bytes)
     return conversion
+
+
+def _conversion_of(checkpoint: Checkpoint) -> Conversion:
+    assert checkpoint.manifest is not None
+    of_its_files = {"tilings": {}, "adapter_names": {}, "adapter_config": None, "subgroup": None}
+    manifest = checkpoint.manifest.model_copy(update={"id": secrets.token_hex(6), **of_its_files})
+    files = dict(checkpoint.side_files)
+    if frameworks.TRAINER_STATE in files and manifest.optimizer is not None:
+        files |= frameworks.placeholder_files()
+    state = {} if checkpoint.optimizer_state is None else checkpoint.optimizer_state.tensors
+    return Conversion(
+        checkpoint.written_by, manifest, checkpoint.weights.tensors, state, files, list(checkpoint.unread)
+    )
 
 
 def _require_apart(target: Storage, origin: Storage, model_path: str | None) -> None:
@@ -64,34 +75,3 @@ def _require_free(target: Storage, overwrite: bool) -> None:
         raise CheckpointError(f"{target.path()} holds a checkpoint that would be lost or hidden. Pass a new folder.")
     if present and not overwrite:
         raise CheckpointError(f"{target.path()} has {listing(present, 3)}. Pass a new folder, or --overwrite.")
-
-
-def _read(source: str, origin: Storage, request: Request, open_files: contextlib.ExitStack) -> Conversion:
-    conversion = ours.read(origin, request, open_files) if origin.is_folder() else None
-    return conversion or name_contents(_read_foreign(source, origin, request, open_files), request, origin.path())
-
-
-def _read_foreign(source: str, origin: Storage, request: Request, open_files: contextlib.ExitStack) -> Contents:
-    title = origin.path()
-    if not origin.is_folder():
-        location = file_at(source)
-        if not location.storage.exists(location.name):
-            raise CheckpointError(f"There is no checkpoint at {title}.")
-        if ".safetensors" in location.name:
-            raise CheckpointError(
-                f"distgroups.load reads {title} as it is. To convert an optimizer too, pass the folder."
-            )
-        return trees.read_contents(read_archive(location), "torch.save", title, request)
-    files = origin.list_files()
-    if any(map(dcp.METADATA.fullmatch, files)):
-        return trees.read_contents(dcp.read_tree(origin), "torch.distributed.checkpoint", title, request)
-    contents = frameworks.read_contents(origin, request, open_files)
-    if contents is not None:
-        return contents
-    if any(name.endswith(".distcp") for name in files):
-        raise CheckpointError(f"{title} lacks .metadata. That save was not finished, or a copy skipped hidden files.")
-    inside = listing([*origin.list_folders(), *files]) or "nothing"
-    raise CheckpointError(
-        f"{title} is no checkpoint of DeepSpeed, torch.distributed.checkpoint, accelerate, Trainer or distgroups. "
-        f"It holds {inside}. Pass the folder of one checkpoint, or one file of torch.save."
-    )

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import name_list
 from distgroups.checkpoint import names
-from distgroups.checkpoint.conversion.lazy_tensors import BLOCK_BYTES, LazyTensor, reading
 from distgroups.checkpoint.digests import stored_digests
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.manifest import Manifest
@@ -18,8 +17,11 @@ from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.replacing import Replacement
 from distgroups.checkpoint.running.steps import CONFIG_FILES
 from distgroups.checkpoint.save_plan import index_text, pack_files
-from distgroups.checkpoint.sources import FileSource, TensorFile
+from distgroups.checkpoint.saved_folder import read_manifest
 from distgroups.checkpoint.storage import NewFile, Storage, explained
+from distgroups.checkpoint.stored.files import reading
+from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.checkpoint.tensor_files import lay_out
 from distgroups.sharding.checksum import LATEST, scan
 from distgroups.sharding.pieces import Piece, as_bytes, dtype_name, host_memory
@@ -32,8 +34,8 @@ class Conversion(NamedTuple):
 
     kind: str  # of the source, for messages
     manifest: Manifest
-    weights: Mapping[str, LazyTensor]
-    state: Mapping[str, LazyTensor]
+    weights: Mapping[str, StoredTensor]
+    state: Mapping[str, StoredTensor]
     files: Mapping[str, FileLocation | bytes]
     left_out: list[str]
 
@@ -74,7 +76,7 @@ def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None
         raise
 
 
-def _items(tensors: Mapping[str, LazyTensor]) -> list[ShardedItem]:
+def _items(tensors: Mapping[str, StoredTensor]) -> list[ShardedItem]:
     return [ShardedItem(key, tensor.spec, None) for key, tensor in tensors.items()]
 
 
@@ -86,7 +88,7 @@ def _blocks_of(source: FileLocation | bytes) -> Iterator[bytes]:
     if isinstance(source, bytes):
         yield source
         return
-    with reading(source), contextlib.closing(source.storage.open(source.name)) as file:
+    with reading(source) as file:
         for start in range(0, file.size, BLOCK_BYTES):
             yield file.read(start, min(BLOCK_BYTES, file.size - start))
 
@@ -120,8 +122,8 @@ class _Writer:
                 if any(one.has_nan for one in scans):
                     self._nan_keys.append(key)
 
-    def _written(self, tensor: LazyTensor, file: NewFile) -> Iterator[Piece]:
-        for piece in tensor.pieces():
+    def _written(self, tensor: StoredTensor, file: NewFile) -> Iterator[Piece]:
+        for piece in tensor.stream():
             content = as_bytes(piece.data)
             file.write(host_memory(content))
             self._progress.advance(content.nbytes)
@@ -141,7 +143,9 @@ class _Writer:
         for name in file_names:
             file = TensorFile.open(FileLocation(self._storage, name))
             with contextlib.closing(file.file):
-                found = stored_digests(FileSource(self._storage.path(), [file]), file.header.specs, LATEST, progress)
+                found = stored_digests(
+                    Source.of_files(self._storage.path(), [file]), file.header.specs, LATEST, progress
+                )
             lost = [key for key, digest in found.items() if digest != self._digests[key]]
             if lost:
                 raise CheckpointError(f"{name_list(lost)} did not read back from {self._storage.path()} as written.")
@@ -154,5 +158,5 @@ class _Writer:
             "optimizer_digests": {key: self._digests[key] for key in self._conversion.state},
             "nan_keys": self._nan_keys,
         }
-        manifest = self._storage.read_manifest(self._save_id).model_copy(update=found)
+        manifest = read_manifest(self._storage, self._save_id).model_copy(update=found)
         self._storage.put(names.manifest_file(self._save_id), manifest.to_bytes())

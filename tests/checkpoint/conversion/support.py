@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import distgroups as dg
 from distgroups.checkpoint.conversion import converting
-from distgroups.checkpoint.conversion.contents import Request
+from distgroups.checkpoint.foreign.contents import Request
 from tests.support import models
 
 

@@ -154,7 +154,7 @@ def test_a_folder_that_is_not_whole_is_refused_and_load_points_to_convert(writte
     source = shutil.copytree(written[0] / "zero3", tmp_path / "source")
     file = source / "global_step3" / "zero_pp_rank_2_mp_rank_00_optim_states.pt"
     faults = {
-        "is missing or damaged": lambda: file.write_bytes(file.read_bytes()[:-100]),
+        "is truncated": lambda: file.write_bytes(file.read_bytes()[:-100]),
         "are of different steps": lambda: shutil.copy(source / "start" / file.name, file),
         "lacks a file of rank 2": file.unlink,
         "Pass one tag's folder": (source / "latest").unlink,

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,15 @@ import torch.distributed.checkpoint as dcp
 from pytorch_optimizer import SOAP
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.utils.serialization import config as serialization_config
 
 import distgroups as dg
 from distgroups.checkpoint import progress
-from distgroups.checkpoint.conversion import lazy_tensors
-from distgroups.checkpoint.conversion.pickles import read_archive
+from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.local_storage import LocalFile
 from distgroups.checkpoint.locations import file_at
+from distgroups.checkpoint.stored import tensors as stored_tensors
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from tests.checkpoint.conversion.support import assert_as_saved, convert, manifest_in, tensors_in
 from tests.support import models, ranks, splits
 from tests.support.jobs import Job
@@ -41,7 +44,7 @@ def as_torchtitan_does(job):
 
 
 def with_dcp(root):
-    lazy_tensors.BLOCK_BYTES = 100  # so that blocks and chunks cross
+    stored_tensors.BLOCK_BYTES = 100  # so that blocks and chunks cross
     setups = [("fsdp2", nested), ("fsdp2_tp", as_torchtitan_does), ("hsdp", nested), ("fsdp1", nested), ("ddp", nested)]
     for backend, state_of in setups:
         job = Job(backend, scheduled=True).train(3)
@@ -61,7 +64,7 @@ def test_dcp_from_any_sharding_goes_on_under_zero(tmp_path, cli):
     ranks.run(4, with_dcp, tmp_path)
     part = tmp_path / "fsdp2" / "__2_0.distcp"
     part.write_bytes(part.read_bytes()[:-1])
-    assert "__2_0.distcp is missing or damaged" in cli("convert", part.parent, tmp_path / "out")[1]
+    assert "__2_0.distcp is truncated" in cli("convert", part.parent, tmp_path / "out")[1]
     (part.parent / ".metadata").unlink()
     assert "lacks .metadata" in cli("convert", part.parent, tmp_path / "out")[1]
 
@@ -195,13 +198,15 @@ def test_extra_state_comes_back(tmp_path):
 
 
 def test_views_and_every_dtype_are_read_a_block_at_a_time_as_torch_reads_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy_tensors, "BLOCK_BYTES", 24)
+    monkeypatch.setattr(stored_tensors, "BLOCK_BYTES", 24)
     base = torch.randn(5, 6, 7, generator=torch.Generator().manual_seed(0))
     tensors = [base, base.permute(2, 0, 1), base[1:4, ::2, 3], base[2, 3, 4], base[:0], base[0, :1].expand(3, 7)]
     dtypes = (torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.bool, torch.uint16, torch.int8, torch.complex64)
     tensors += [base.abs().to(dtype).mT for dtype in dtypes] + [nn.Parameter(base)]
     torch.save(tensors, tmp_path / "tensors.pt")
     stored = read_archive(file_at(tmp_path / "tensors.pt"))
+    for tensor in stored:  # which compares the CRCs
+        tensor.read()
     lengths, view = [], LocalFile.view
     monkeypatch.setattr(LocalFile, "view", lambda *args: lengths.append(args[-1]) or view(*args))
     found = [tensor.read() for tensor in stored]
@@ -277,22 +282,48 @@ def test_what_is_no_checkpoint_gets_an_error_and_nothing_is_replaced(tmp_path, c
     assert os.listdir(tmp_path / "empty") == ["theirs.pt"]
 
 
-def test_a_damaged_file_always_gives_our_error_or_a_checkpoint(tmp_path):
-    model = nn.Linear(2, 2)
+def test_a_file_with_a_flipped_bit_is_refused_or_gives_what_the_sound_one_does(tmp_path):
+    def converted(name):
+        folder = convert(tmp_path / name, f"memory://damaged/{tmp_path.name}/{name}")
+        with Checkpoint.open(folder, with_optimizer=True) as checkpoint:
+            return checkpoint.manifest.model_dump(exclude={"id", "files"})  # it has a digest of each tensor
+
+    model = nn.Linear(32, 2)
     optimizer = torch.optim.AdamW(model.named_parameters())
-    model(torch.ones(2)).sum().backward()
+    model(torch.ones(32)).sum().backward()
     optimizer.step()
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "good.pt")
-    content = (tmp_path / "good.pt").read_bytes()
-    refused = 0
+    content, expected = (tmp_path / "good.pt").read_bytes(), converted("good.pt")
+    outcomes = collections.Counter()
     for place in range(0, len(content), 41):
-        (tmp_path / "bad.pt").write_bytes(content[:place] + bytes([content[place] ^ 0x10]) + content[place + 1 :])
+        (tmp_path / f"{place}.pt").write_bytes(content[:place] + bytes([content[place] ^ 0x10]) + content[place + 1 :])
         try:
-            with warnings_as("ignore"):
-                convert(tmp_path / "bad.pt", f"memory://damaged/{tmp_path.name}/{place}")
-        except dg.CheckpointError:
-            refused += 1
-    assert refused > 10
+            found = converted(f"{place}.pt")
+        except dg.CheckpointError as error:
+            outcomes["tensor" if "a tensor in it" in str(error) else "other"] += 1
+        else:
+            assert found == expected, place
+            outcomes["accepted"] += 1
+    assert outcomes["tensor"] >= 3 * model.weight.nbytes // 41
+    assert min(outcomes["other"], outcomes["accepted"]) > 10
+
+
+def test_a_file_that_torch_wrote_without_crcs_is_read(tmp_path):
+    weights = nn.Linear(2, 2).state_dict()
+    with serialization_config.patch({"save.compute_crc32": False}):
+        torch.save(weights, tmp_path / "weights.pt")
+    assert {info.CRC for info in zipfile.ZipFile(tmp_path / "weights.pt").infolist()} == {0}
+    torch.testing.assert_close(tensors_in(convert(tmp_path / "weights.pt", tmp_path / "out")), dict(weights))
+
+
+def test_a_flipped_bit_in_a_chunk_of_dcp_is_refused(tmp_path):
+    with warnings_as("ignore"):
+        dcp.save({"weight": torch.full((4,), 7.0)}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    seven, eight = torch.tensor([7.0, 8.0]).numpy()
+    file = tmp_path / "dcp" / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(seven.tobytes(), eight.tobytes(), 1))
+    with pytest.raises(dg.CheckpointError, match="does not match its CRC"):
+        convert(tmp_path / "dcp", tmp_path / "out")
 
 
 def test_progress_is_shown(tmp_path, cli, monkeypatch):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.conversion.contents import Contents, Member
-from distgroups.checkpoint.conversion.lazy_tensors import CastTensor, LazyTensor
-from distgroups.checkpoint.conversion.pickles import read_archive
+from distgroups.checkpoint.foreign.contents import Contents, Member
+from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import LATEST
 
 _LAYER_FILE = re.compile(r"layer_(?P<layer>\d+)(-model_(?P<slice>\d+))?-model_states\.pt")
@@ -67,9 +67,9 @@ def name_tied_layers(contents: Contents, title: str) -> None:
 def _fits(state: Mapping[str, Any], members: Mapping[str, Member]) -> bool:
     for rest, member in members.items():
         weight = state.get(rest)
-        if not isinstance(weight, LazyTensor):
+        if not isinstance(weight, StoredTensor):
             return False
-        moments = [value for value in member.state.values() if isinstance(value, LazyTensor) and value.spec.shape]
+        moments = [value for value in member.state.values() if isinstance(value, StoredTensor) and value.spec.shape]
         if any(moment.spec.shape != weight.spec.shape for moment in moments[:1]):
             return False
         if member.master is not None and _checksum(member.master, weight.spec.dtype) != _checksum(weight):
@@ -77,5 +77,5 @@ def _fits(state: Mapping[str, Any], members: Mapping[str, Member]) -> bool:
     return True
 
 
-def _checksum(tensor: LazyTensor, dtype: torch.dtype | None = None) -> int:
-    return sum(LATEST.checksums(CastTensor(tensor, dtype or tensor.spec.dtype).pieces())) % LATEST.modulus
+def _checksum(tensor: StoredTensor, dtype: torch.dtype | None = None) -> int:
+    return sum(LATEST.checksums(tensor.to(dtype or tensor.spec.dtype).stream())) % LATEST.modulus

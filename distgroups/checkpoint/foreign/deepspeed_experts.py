@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from distgroups.checkpoint.conversion.contents import Group, without_wrappers
+from distgroups.checkpoint.foreign.contents import Group, without_wrappers
 
 _EXPERT = re.compile(r"(?P<list>.*deepspeed_moe\.experts\.deepspeed_experts)\.(?P<number>\d+)\.(?P<rest>.+)")
 

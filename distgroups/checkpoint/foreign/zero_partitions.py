@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
-from distgroups.checkpoint.conversion.contents import Group, Member
-from distgroups.checkpoint.conversion.lazy_tensors import JoinedTensor, LazyTensor, Ranges, StoredTensor
-from distgroups.checkpoint.conversion.torch_optimizers import members_states, options_of
+from distgroups.checkpoint.foreign.contents import Group, Member
+from distgroups.checkpoint.foreign.torch_optimizers import members_states, options_of
 from distgroups.checkpoint.optimizer_state import MASTER, SCALAR_FIELDS
-from distgroups.sharding.pieces import Shape
+from distgroups.checkpoint.stored.tensors import StoredTensor
+from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.sharding.pieces import Region, Shape
+from distgroups.sharding.tiles import Cut
 
 Shapes = Mapping[str, Sequence[int]]  # of the parameters in one flat tensor, in its order
 
@@ -43,20 +46,18 @@ class _FlatState:
         self.flats = {field: [one.state[field] for one in partitions] for field in flat_fields}
         self.flats[MASTER] = [one.master for one in partitions]
 
-    def member(self, shape: Shape, ranges: Mapping[str, list[Ranges]]) -> Member:
-        tensors = {
-            field: JoinedTensor(shape, flats[0].spec.dtype, ranges[field]) for field, flats in self.flats.items()
-        }
+    def member(self, tensors: dict[str, StoredTensor]) -> Member:
+        """`tensors` has one parameter's part of each flat tensor."""
         master = tensors.pop(MASTER)
         return Member(self.scalars | tensors, master)
 
 
 def _is_flat(field: str, value: Any) -> bool:
-    return isinstance(value, LazyTensor) and len(value.spec.shape) == 1 and field not in SCALAR_FIELDS
+    return isinstance(value, StoredTensor) and len(value.spec.shape) == 1 and field not in SCALAR_FIELDS
 
 
 def _is_scalar(value: Any) -> bool:
-    return value.spec.numel == 1 if isinstance(value, LazyTensor) else isinstance(value, bool | int | float | None)
+    return value.spec.numel == 1 if isinstance(value, StoredTensor) else isinstance(value, bool | int | float | None)
 
 
 def _require_one_step(states: Iterable[Mapping[str, Any]], title: str) -> None:
@@ -65,7 +66,7 @@ def _require_one_step(states: Iterable[Mapping[str, Any]], title: str) -> None:
 
 
 def _number(value: Any) -> Any:
-    return value.read().item() if isinstance(value, LazyTensor) else value
+    return value.read().item() if isinstance(value, StoredTensor) else value
 
 
 def members_in_a_row(
@@ -83,18 +84,35 @@ def members_in_a_row(
         if not 0 <= final_padding < 4 * len(flats):
             raise _wrong_size(field, bounds[field][-1], starts[-1], title)
     members = {}
-    for (name, shape), start, numel in zip(shapes.items(), starts, numels, strict=False):
-        ranges = {field: list(_cut(flats, bounds[field], start, start + numel)) for field, flats in state.flats.items()}
-        members[name] = state.member(tuple(shape), ranges)
+    for (name, shape), start in zip(shapes.items(), starts, strict=False):
+        parts = {field: _in_a_row(tuple(shape), flats, bounds[field], start) for field, flats in state.flats.items()}
+        members[name] = state.member(parts)
     return members
 
 
-def _cut(flats: Sequence[StoredTensor], bounds: Sequence[int], start: int, end: int) -> Iterator[Ranges]:
-    while start < end:
-        number = bisect.bisect_right(bounds, start) - 1
-        length = min(end, bounds[number + 1]) - start
-        yield Ranges([flats[number]], start - bounds[number], length)
-        start += length
+def _in_a_row(shape: Shape, flats: Sequence[StoredTensor], bounds: Sequence[int], start: int) -> StoredTensor:
+    """The tensor that begins at `start` in a row of flat ones, which begin at `bounds`."""
+    numel = math.prod(shape)
+    regions, extents = [], []
+    done = 0
+    while done < numel:
+        number = bisect.bisect_right(bounds, start + done) - 1
+        length = min(numel - done, bounds[number + 1] - start - done)
+        regions.append(Region.flat(numel, done, length))
+        extents.append(flats[number].locate(0).at((start + done - bounds[number],)))
+        done += length
+    return StoredTensor(TensorSpec(shape, flats[0].spec.dtype), Cut(regions), extents.__getitem__)
+
+
+def side_by_side(shape: Shape, flats: Sequence[StoredTensor], start: int, length: int) -> StoredTensor:
+    """The tensor of which each flat one has `length` elements from `start`. What is left over is padding."""
+    spec = TensorSpec(shape, flats[0].spec.dtype)
+    return StoredTensor(spec, _even_cut(spec.numel, length), lambda rank: flats[rank].locate(0).at((start,)))
+
+
+@functools.lru_cache(maxsize=256)
+def _even_cut(numel: int, length: int) -> Cut:
+    return Cut([Region.flat(numel, start, min(length, numel - start)) for start in range(0, numel, max(1, length))])
 
 
 def members_side_by_side(partitions: Sequence[Partition], shapes: Shapes, title: str) -> dict[str, Member]:
@@ -108,8 +126,8 @@ def members_side_by_side(partitions: Sequence[Partition], shapes: Shapes, title:
     members = {}
     start = 0
     for (name, shape), length in zip(shapes.items(), lengths, strict=True):
-        ranges = {field: [Ranges(flats, start, length)] for field, flats in state.flats.items()}
-        members[name] = state.member(tuple(shape), ranges)
+        parts = {field: side_by_side(tuple(shape), flats, start, length) for field, flats in state.flats.items()}
+        members[name] = state.member(parts)
         start += length
     return members
 

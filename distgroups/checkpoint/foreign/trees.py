@@ -9,7 +9,7 @@ from typing import Any
 
 from distgroups.backends.module_state import EXTRA_STATE
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.conversion.contents import (
+from distgroups.checkpoint.foreign.contents import (
     Contents,
     Request,
     choose_parts,
@@ -19,9 +19,9 @@ from distgroups.checkpoint.conversion.contents import (
     scheduler_steps,
     without_wrappers,
 )
-from distgroups.checkpoint.conversion.lazy_tensors import LazyTensor
-from distgroups.checkpoint.conversion.positions import Positions
-from distgroups.checkpoint.conversion.torch_optimizers import is_optimizer_state, read_groups
+from distgroups.checkpoint.foreign.positions import Positions
+from distgroups.checkpoint.foreign.torch_optimizers import is_optimizer_state, read_groups
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Shape
 
 _Path = tuple[str, ...]
@@ -72,13 +72,13 @@ def _rivals(candidates: Mapping[_Path, Any], model_path: _Path, weights: Mapping
 
 
 def _shapes(node: Mapping[Any, Any]) -> dict[str, Shape]:
-    tensors = {without_wrappers(str(key)): value for key, value in node.items() if isinstance(value, LazyTensor)}
+    tensors = {without_wrappers(str(key)): value for key, value in node.items() if isinstance(value, StoredTensor)}
     return {key.removeprefix("module."): tensor.spec.shape for key, tensor in tensors.items()}
 
 
 def _is_weight(name: str, value: Any) -> bool:
     """Of the values at the top of a state dict that has the model's keys there."""
-    return isinstance(value, LazyTensor) or name.endswith(EXTRA_STATE)
+    return isinstance(value, StoredTensor) or name.endswith(EXTRA_STATE)
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -121,7 +121,7 @@ def _candidates(tree: Any) -> dict[_Path, Mapping[Any, Any]]:
     return {
         path: node
         for path, node in _walk(tree, ())
-        if isinstance(node, Mapping) and any(isinstance(child, LazyTensor) for _, child in _children(node))
+        if isinstance(node, Mapping) and any(isinstance(child, StoredTensor) for _, child in _children(node))
     }
 
 
@@ -139,7 +139,7 @@ def _find_model(candidates: Mapping[_Path, Any], title: str, key: str | None) ->
 
 def _may_be_trained(value: Any) -> bool:
     """Unlike a counter, a best score or a generator's state."""
-    if not isinstance(value, LazyTensor):
+    if not isinstance(value, StoredTensor):
         return False
     shape, dtype = value.spec
     return shape != () and (dtype.is_floating_point or dtype.is_complex)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import secrets
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,13 +15,12 @@ from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.catalog.entry import FrozenDict, Registration
-from distgroups.checkpoint import nested_state, nested_values
 from distgroups.checkpoint.adapters import peft_key
-from distgroups.checkpoint.conversion.contents import Contents, Member, Request, without_wrappers
-from distgroups.checkpoint.conversion.lazy_tensors import LazyTensor, SmallTensor
-from distgroups.checkpoint.conversion.pickles import StandIn
-from distgroups.checkpoint.conversion.torch_optimizers import class_of, describe_state
-from distgroups.checkpoint.conversion.writing import Conversion
+from distgroups.checkpoint.foreign.contents import Contents, Member, Request, without_wrappers
+from distgroups.checkpoint.foreign.pickles import StandIn
+from distgroups.checkpoint.foreign.torch_optimizers import class_of, describe_state
+from distgroups.checkpoint.format import state_fields, values
+from distgroups.checkpoint.format.values import UnstorableError
 from distgroups.checkpoint.keys import alias_finder
 from distgroups.checkpoint.manifest import (
     FORMAT_VERSION,
@@ -35,26 +33,29 @@ from distgroups.checkpoint.manifest import (
     ScalarField,
     WholeField,
 )
-from distgroups.checkpoint.nested_values import UnstorableError
 from distgroups.checkpoint.optimizer_state import MASTER, state_key
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import dtype_name
 
 _UNKNOWN_CLASS = "an optimizer of unknown class"
+_NO_SAVE = "0" * 12  # in place of an id, which every rank would draw anew
 _PEFT_PREFIX = "base_model."
 _LBFGS_FIELD = "old_dirs"
 
 
-def name_contents(contents: Contents, request: Request, title: str) -> Conversion:
+def name_contents(contents: Contents, request: Request, title: str) -> Checkpoint:
     state_dict = {without_wrappers(str(key)): value for key, value in contents.weights.items()}
     state_dict = _with_adapter_names(state_dict, contents)
-    tensors = {key: value for key, value in state_dict.items() if isinstance(value, LazyTensor)}
+    tensors = {key: value for key, value in state_dict.items() if isinstance(value, StoredTensor)}
     model_catalog = None if request.model is None else Catalog.of(request.model)
     keys = _keys_of_members(contents, tensors, request, model_catalog, title)
     aliases = _find_ties(tensors, set(keys.values()))
     weights = {key: tensors[key] for key in aliases}
     canonical = {alias: key for key, names in aliases.items() for alias in names}
 
-    state_tensors: dict[str, LazyTensor] = {}
+    state_tensors: dict[str, StoredTensor] = {}
     states: dict[str, ParamState] = {}
     groups = []
     for group in contents.groups:
@@ -73,7 +74,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Conversio
     entries, unreadable = _encode_entries(state_dict, weights, title)
     manifest = Manifest(
         version=FORMAT_VERSION,
-        id=secrets.token_hex(6),
+        id=_NO_SAVE,
         files=[],
         configs={},
         catalog=json.loads(catalog.to_json()),
@@ -88,8 +89,13 @@ def name_contents(contents: Contents, request: Request, title: str) -> Conversio
         converted_from=contents.kind,
         entries=entries,
     )
-    left_out = contents.left_out + unreadable  # a load finds those missing
-    return Conversion(contents.kind, manifest, weights, state_tensors, contents.files, left_out)
+    checkpoint = Checkpoint.of(Source(title, weights))
+    checkpoint.manifest = manifest
+    checkpoint.optimizer_state = Source(title, state_tensors)
+    checkpoint.written_by = contents.kind
+    checkpoint.side_files = contents.files
+    checkpoint.unread = contents.left_out + unreadable  # a load finds the latter missing
+    return checkpoint
 
 
 def _with_adapter_names(state_dict: Mapping[str, Any], contents: Contents) -> dict[str, Any]:
@@ -100,7 +106,7 @@ def _with_adapter_names(state_dict: Mapping[str, Any], contents: Contents) -> di
 
 
 def _keys_of_members(
-    contents: Contents, keys: Mapping[str, LazyTensor], request: Request, catalog: Catalog | None, title: str
+    contents: Contents, keys: Mapping[str, StoredTensor], request: Request, catalog: Catalog | None, title: str
 ) -> dict[str, str]:
     """An optimizer's names may have DDP's prefix where the weights do not, or be another name of a tie."""
     by_bare_name = {key.removeprefix("module."): key for key in keys} | {key: key for key in keys}
@@ -131,7 +137,7 @@ def _keys_of_members(
     return found
 
 
-def _find_ties(tensors: Mapping[str, LazyTensor], stepped: set[str]) -> dict[str, list[str]]:
+def _find_ties(tensors: Mapping[str, StoredTensor], stepped: set[str]) -> dict[str, list[str]]:
     """All the names of each tensor, by the first. Two that were stepped apart are no tie, even on one memory."""
     names_by_tensor = defaultdict(list)
     for key, tensor in tensors.items():
@@ -145,10 +151,12 @@ def _find_ties(tensors: Mapping[str, LazyTensor], stepped: set[str]) -> dict[str
     return aliases
 
 
-def _add_state(key: str, weight: LazyTensor, member: Member, tensors: dict[str, LazyTensor], title: str) -> ParamState:
+def _add_state(
+    key: str, weight: StoredTensor, member: Member, tensors: dict[str, StoredTensor], title: str
+) -> ParamState:
     if _LBFGS_FIELD in member.state:
         raise CheckpointError(f"In {title}, L-BFGS has one state for all parameters. Pass --no-optimizer.")
-    fields = nested_state.flatten(member.state)
+    fields = state_fields.flatten(member.state)
     state = describe_state(key, weight.spec.shape, fields, title)
     for field, described in state.fields.items():
         if isinstance(described, ElementwiseField | WholeField):
@@ -189,7 +197,7 @@ def _may_lack_frozen(stored: Collection[str], catalog: Catalog | None) -> bool:
 
 
 def _make_catalog(
-    weights: Mapping[str, LazyTensor],
+    weights: Mapping[str, StoredTensor],
     aliases: Mapping[str, list[str]],
     states: Mapping[str, ParamState],
 ) -> Catalog:
@@ -208,17 +216,17 @@ def _make_catalog(
 
 
 def _encode_entries(
-    state_dict: Mapping[str, Any], weights: dict[str, LazyTensor], title: str
+    state_dict: Mapping[str, Any], weights: dict[str, StoredTensor], title: str
 ) -> tuple[dict[str, Any], list[str]]:
     """What is no tensor, and the keys of the extra state that cannot be stored. The tensors inside join `weights`."""
     entries = {}
     left_out = []
     for key, value in state_dict.items():
-        if isinstance(value, LazyTensor):
+        if isinstance(value, StoredTensor):
             continue
         inside: dict[str, torch.Tensor] = {}
         try:
-            entries[key] = nested_values.encode(_in_memory(value), key, inside)
+            entries[key] = values.encode(_in_memory(value), key, inside)
         except UnstorableError as error:
             if not key.endswith(EXTRA_STATE):
                 what = value.title if isinstance(value, StandIn) else type(value).__name__
@@ -228,12 +236,12 @@ def _encode_entries(
                 ) from error
             left_out.append(key)
         else:
-            weights.update({its_key: SmallTensor(tensor) for its_key, tensor in inside.items()})
+            weights.update({its_key: StoredTensor.in_memory(tensor) for its_key, tensor in inside.items()})
     return entries, left_out
 
 
 def _in_memory(value: Any) -> Any:
-    if isinstance(value, LazyTensor):
+    if isinstance(value, StoredTensor):
         return value.read()
     if isinstance(value, dict):
         return type(value)({key: _in_memory(item) for key, item in value.items()})

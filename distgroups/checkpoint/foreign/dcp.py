@@ -6,19 +6,20 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.conversion.contents import expecting
-from distgroups.checkpoint.conversion.lazy_tensors import LazyTensor, StoredTensor, damaged_file
-from distgroups.checkpoint.conversion.pickles import read_archive, read_pickle
+from distgroups.checkpoint.foreign.contents import expecting
+from distgroups.checkpoint.foreign.pickles import read_archive, read_pickle
 from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.reading import file_inside
 from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.stored.checkpoint import file_inside
+from distgroups.checkpoint.stored.files import damaged_file
+from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Region, Shape
-from distgroups.sharding.tiles import Tile, Tiling
+from distgroups.sharding.tiles import Cut
 
 METADATA = re.compile(r"(__\d+)?\.metadata")  # each rank writes its own in a save without collectives
 
@@ -31,29 +32,18 @@ class _Item(NamedTuple):
     length: int
 
 
-class _ChunkedTensor(LazyTensor):
-    def __init__(self, key: str, spec: TensorSpec, chunks: Mapping[Region, _Item]) -> None:
-        self.spec = spec
-        self._key = key
-        self._chunks = chunks
+def _chunked(key: str, spec: TensorSpec, chunks: Mapping[Region, _Item]) -> StoredTensor:
+    regions = list(chunks)
 
-    def blocks(self) -> Iterator[Any]:
-        regions = list(self._chunks)
-        dims = tuple(range(len(self.spec.shape)))
-        tiles = [Tile(str(number), Region.whole(box.sizes), box, dims) for number, box in enumerate(regions)]
-        tiling = Tiling(self.spec.shape, tiles)
-        open_chunk = functools.cache(self._open)
-        for block in self._empty_blocks():
-            for number, part in tiling.split(block):
-                open_chunk(regions[int(number)]).read_into(part)
-            yield block.data.view(-1)
-
-    def _open(self, region: Region) -> StoredTensor:
-        item = self._chunks[region]
+    @functools.cache
+    def locate(number: int) -> Extent:
+        item = chunks[regions[number]]
         chunk = read_archive(*item)
-        if not isinstance(chunk, StoredTensor) or chunk.spec != TensorSpec(region.sizes, self.spec.dtype):
-            raise damaged_file(item.location, f"its chunk of {self._key} is not the one that the metadata lists")
-        return chunk
+        if not isinstance(chunk, StoredTensor) or chunk.spec != TensorSpec(regions[number].sizes, spec.dtype):
+            raise damaged_file(item.location, f"its chunk of {key} is not the one that the metadata lists")
+        return chunk.locate(0)
+
+    return StoredTensor(spec, Cut(regions), locate)
 
 
 def read_tree(folder: Storage) -> dict[str, Any]:
@@ -80,7 +70,7 @@ def read_tree(folder: Storage) -> dict[str, Any]:
                         chunks[key][region] = items[key, region.offsets]
         for key, spec in specs.items():
             _require_whole(key, spec.shape, list(chunks[key]), folder)
-            values[key] = _ChunkedTensor(key, spec, chunks[key])
+            values[key] = _chunked(key, spec, chunks[key])
         return _nest(values, paths)
 
 

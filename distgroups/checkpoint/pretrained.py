@@ -10,9 +10,8 @@ from distgroups.catalog import Catalog
 from distgroups.checkpoint import adapters, original_format
 from distgroups.checkpoint.global_names import RANK_PREFIX
 from distgroups.checkpoint.global_view import GlobalView
-from distgroups.checkpoint.reading import Checkpoint
-from distgroups.checkpoint.sources import MemorySource
-from distgroups.checkpoint.tiled_source import TiledSource, restore_tilings
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.checkpoint.stored.tilings import restore_tilings
 
 
 def as_model_has_it(checkpoint: Checkpoint, global_view: GlobalView, live: LiveModel) -> Checkpoint:
@@ -34,12 +33,12 @@ def as_model_has_it(checkpoint: Checkpoint, global_view: GlobalView, live: LiveM
     if peft_models.is_peft_model(live) and not global_view.is_split:
         return adapters.as_active_adapter(checkpoint, catalog, live)
     tilings = original_format.plan_reading(catalog, live, checkpoint.weights, transformers_models.base_prefix(live))
-    return Checkpoint.of(TiledSource(checkpoint.weights, tilings)) if tilings else checkpoint
+    return Checkpoint.of(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
 
 
 def _is_plain_update(checkpoint: Checkpoint, catalog: Catalog) -> bool:
     """`update` may run at every step, and with the model's own names it should not pay for asking other libraries."""
-    if not isinstance(checkpoint.weights, MemorySource):
+    if not checkpoint.weights.is_in_memory:
         return False
     shapes = original_format.shapes_by_alias(catalog)
     return all(shapes.get(key) == spec.shape for key, spec in checkpoint.weights.specs.items())
@@ -55,7 +54,7 @@ def as_other_has_it(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
         shapes = {key: spec.shape for key, spec in checkpoint.weights.specs.items()}
         saved = restore_tilings(other.manifest.tilings)
         tilings = {name: tiling for name, tiling in saved.items() if tiling.source_shapes.items() <= shapes.items()}
-    return Checkpoint.of(TiledSource(checkpoint.weights, tilings)) if tilings else checkpoint
+    return Checkpoint.of(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
 
 
 def misfit_remedy(

@@ -1,0 +1,213 @@
+"""The folders of accelerate's `save_state` and of Trainer, on any backend."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from distgroups.backends import LiveModel
+from distgroups.base.errors import CheckpointError
+from distgroups.base.text import listing
+from distgroups.catalog import Catalog
+from distgroups.checkpoint import names, pretrained
+from distgroups.checkpoint.foreign import dcp, deepspeed
+from distgroups.checkpoint.foreign.contents import Contents, Request, choose_parts, expecting, quoted
+from distgroups.checkpoint.foreign.pickles import read_archive
+from distgroups.checkpoint.foreign.positions import Positions
+from distgroups.checkpoint.foreign.torch_optimizers import read_groups
+from distgroups.checkpoint.global_view import GlobalView
+from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.running.steps import CONFIG_FILES
+from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.stored.checkpoint import Checkpoint, file_inside
+from distgroups.checkpoint.stored.files import reading
+
+OPTIMIZER_FILE = "optimizer.pt"
+SCHEDULER_FILE = "scheduler.pt"
+TRAINER_STATE = "trainer_state.json"
+BESIDE = "distgroups"  # the subfolder for our save, where Trainer has to write the model itself
+_LATEST = "latest"  # names DeepSpeed's newest tag
+# In order of preference. accelerate numbers all models but the first, and under DCP that one too.
+_WEIGHTS = (
+    re.compile(r"pytorch_model_fsdp(?:_(\d+))?(?:\.bin)?"),
+    re.compile(r"(?:adapter_)?model(?:_(\d+))?\.safetensors(?:\.index\.json)?"),
+    re.compile(r"(?:pytorch|adapter)_model(?:_(\d+))?\.bin(?:\.index\.json)?"),
+)
+_ENGINE = re.compile(r"pytorch_model(_\d+)?")  # the tag that accelerate gives each DeepSpeed model
+_OPTIMIZER = re.compile(r"optimizer(?:_(\d+))?(?:\.bin|\.pt)?")
+_SCHEDULER = re.compile(r"scheduler(?:_(\d+))?\.(?:bin|pt)")
+_BY_RANK = re.compile(r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin")
+# The files and folders whose contents are converted, or mean nothing once the rest is.
+_CONVERTED = re.compile(
+    "|".join(
+        [
+            *(pattern.pattern for pattern in (*_WEIGHTS, _OPTIMIZER, _SCHEDULER, names.WEIGHT_FILE)),
+            r"(pytorch_)?model(_\d+)?-\d+-of-\d+\.(bin|safetensors)",
+            r".*_(model|optim)_states\.pt",
+            r"zero_to_\w+\.py",
+            rf"{names.SAVE_FOLDER_PREFIX}[0-9a-f]+",
+            r"\..*",
+            BESIDE,
+            _LATEST,
+        ]
+    )
+)
+
+
+class OtherFiles(NamedTuple):
+    copied: dict[str, FileLocation]
+    left_out: list[str]
+
+
+def read_contents(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Contents | None:
+    """None if the folder has no model of theirs. `open_files` gets what must be closed afterwards."""
+    files = list(folder.list_files())
+    present = files + folder.list_folders()
+    is_trainers = TRAINER_STATE in files
+    tag = deepspeed_tag(folder)
+    positions = Positions(request.model, request.groups, is_trainers, drops_empty_groups=tag is not None)
+    schedulers = list(filter(_SCHEDULER.fullmatch, present))
+    if tag is not None:
+        request.refuse_key(folder.path())
+        contents = deepspeed.read_contents(tag, request, positions)
+        if contents.scheduler_steps:
+            schedulers = []
+    else:
+        _refuse_files_by_rank(folder, files)
+        models = next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), None)
+        if models is None:
+            return None
+        key = _choose_model(folder, list(models), request.key)
+        optimizers = _by_key(present, _OPTIMIZER)
+        contents = Contents("Trainer" if is_trainers else "accelerate" if optimizers else "a model")
+        contents.weights = _read_weights(folder, models.pop(key), request, open_files)
+        contents.left_out += models.values()
+        if request.with_optimizer:
+            # accelerate counts models, optimizers and schedulers apart, so equal numbers do not make a pair.
+            rivals = list(models.values())
+            chosen = choose_parts(list(optimizers), schedulers, rivals, request.optimizer_keys, folder.path())
+            parts = optimizers | {name: name for name in schedulers}
+            contents.left_out += [name for part, name in parts.items() if part not in chosen]
+            schedulers = [name for name in schedulers if name in chosen]
+            with expecting("a torch optimizer", folder.path()):
+                states = [_read_state(folder, optimizers[part], "optimizer") for part in optimizers if part in chosen]
+                contents.groups = read_groups(states, positions, folder.path())
+    for name in schedulers if request.with_optimizer else ():
+        contents.add_scheduler(name, read_archive(FileLocation(folder, name)))
+    others = other_files(folder, tag)
+    contents.files = others.copied
+    contents.left_out += others.left_out
+    if is_trainers:
+        contents.add_extra({"step": _trainers_step(folder)})
+    return contents
+
+
+def deepspeed_tag(folder: Storage) -> Storage | None:
+    """The folder of the save that DeepSpeed would load from this one."""
+    if _is_tag(folder):
+        return folder
+    engines = [name for name in folder.list_folders() if _ENGINE.fullmatch(name)]
+    if len(engines) > 1:  # `latest` then names only the last that was saved
+        raise CheckpointError(f"{folder.path()} has the models {quoted(engines)}. Pass one's folder.")
+    if folder.exists(_LATEST) and _LATEST in folder.list_files():
+        location = FileLocation(folder, _LATEST)
+        with reading(location) as file:
+            name = file.read(0, file.size).decode().strip()
+        tag = folder.subfolder(file_inside(folder, name).name)
+        if not _is_tag(tag):
+            raise CheckpointError(f"{location.path} names {name}, which holds no model. Pass the folder of one tag.")
+        return tag
+    tags = [name for name in folder.list_folders() if _is_tag(folder.subfolder(name))]
+    if len(tags) > 1:
+        raise CheckpointError(f"{folder.path()} has the tags {listing(tags)}, and no `latest`. Pass one tag's folder.")
+    return folder.subfolder(tags[0]) if tags else None
+
+
+def placeholder_files() -> dict[str, bytes]:
+    """A Trainer that finds no such files resumes silently with a new optimizer. These make it stop."""
+    note = "The state is stored by name. Call distgroups.prepare_trainer before resuming."
+    states = {OPTIMIZER_FILE: {"state": {}, "param_groups": [], "note": note}, SCHEDULER_FILE: {"note": note}}
+    files = {}
+    for name, state in states.items():
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
+        files[name] = buffer.getvalue()
+    return files
+
+
+def _is_tag(folder: Storage) -> bool:
+    return any(map(deepspeed.MODEL_FILE.fullmatch, folder.list_files()))
+
+
+def _by_key(present: Iterable[str], pattern: re.Pattern[str]) -> dict[str, str]:
+    """The names that match, by accelerate's number for each. If two have one number, each is its own key."""
+    numbered = sorted((int(found[1] or 0), found.string) for found in map(pattern.fullmatch, present) if found)
+    by_number = {str(number): name for number, name in numbered}
+    return by_number if len(by_number) == len(numbered) else {name: name for _, name in numbered}
+
+
+def _choose_model(folder: Storage, keys: list[str], key: str | None) -> str:
+    if key is None and len(keys) == 1:
+        return keys[0]
+    if key is None or key not in keys:
+        raise CheckpointError(f"{folder.path()} has the models {quoted(keys)}. Say which to take with --key.")
+    return key
+
+
+def _refuse_files_by_rank(folder: Storage, files: Iterable[str]) -> None:
+    by_rank = list(filter(_BY_RANK.fullmatch, files))
+    if by_rank:
+        raise CheckpointError(
+            f"{folder.path()} has one pickle of live shards for each rank ({listing(by_rank, 2)}), which only those "
+            "ranks can read. Resume it once as it was saved, and call distgroups.save."
+        )
+
+
+def _read_state(folder: Storage, name: str, key_in_dcp: str) -> Any:
+    if "." in name:
+        return read_archive(FileLocation(folder, name))
+    return dcp.read_tree(folder.subfolder(name))[key_in_dcp]
+
+
+def _read_weights(folder: Storage, name: str, request: Request, open_files: contextlib.ExitStack) -> dict[str, Any]:
+    if ".safetensors" in name:
+        checkpoint = open_files.enter_context(Checkpoint.open(folder.path(name)))
+        if request.model is not None:  # `save_pretrained` may have renamed or cut up what the optimizer stepped
+            live = LiveModel(request.model)
+            checkpoint = pretrained.as_model_has_it(checkpoint, GlobalView(Catalog.of(request.model), live), live)
+        return dict(checkpoint.weights.tensors)
+    with expecting("a state dict", folder.path(name)):
+        if not name.endswith(".json"):
+            return dict(_read_state(folder, name, "model"))
+        with reading(FileLocation(folder, name)) as file:
+            shards = dict.fromkeys(json.loads(file.read(0, file.size))["weight_map"].values())
+        return {key: one for shard in shards for key, one in read_archive(file_inside(folder, shard)).items()}
+
+
+def other_files(folder: Storage, tag: Storage | None = None) -> OtherFiles:
+    """With its other files, Trainer can resume from the converted folder. `tag` is DeepSpeed's, which was read."""
+    files = folder.list_files()
+    found = OtherFiles({}, [])
+    for name in itertools.filterfalse(_CONVERTED.fullmatch, files):
+        if name in CONFIG_FILES or (TRAINER_STATE in files and name != names.ADAPTER_CONFIG):
+            found.copied[name] = FileLocation(folder, name)
+        else:
+            found.left_out.append(name)
+    for name in itertools.filterfalse(_CONVERTED.fullmatch, folder.list_folders()):
+        if tag is None or folder.subfolder(name).path() != tag.path():
+            found.left_out.append(f"{name}/")
+    return found
+
+
+def _trainers_step(folder: Storage) -> int:
+    with reading(FileLocation(folder, TRAINER_STATE)) as file:
+        state = file.read(0, file.size)
+    with expecting("Trainer's state", folder.path(TRAINER_STATE)):
+        return json.loads(state)["global_step"]

@@ -1,0 +1,291 @@
+"""Read pickles, and the archives of `torch.save`, through an allow-list.
+
+Nothing that a file names is imported or called. The list gives plain containers, and functions of ours that note
+where a tensor lies. Any other class becomes a `StandIn`, which only keeps its fields. A call of any other
+function refuses the file.
+
+`torch.load(weights_only=True)` cannot do this job. It refuses pickle's protocol 4, in which DCP writes its metadata,
+and any subclass of dict or list, such as Lightning's hyperparameters. It also checks no CRC.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import pickle
+import struct
+import zipfile
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.storage import StoredFile
+from distgroups.checkpoint.stored.files import File, damaged_file, reading
+from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, Extent, StoredTensor
+from distgroups.sharding.heartbeat import beat
+
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
+}
+# Data is often made by calling these. They get a stand-in, as a class does.
+_CONSTRUCTORS = (
+    "builtins.bytearray",
+    "builtins.bytes",
+    "builtins.complex",
+    "builtins.getattr",  # some releases of Python store an enum's member so
+    "builtins.range",
+    "builtins.slice",
+    "collections.deque",
+    "copyreg._reconstructor",
+    "datetime.",
+    "functools.partial",
+    "numpy.",
+    "torch._utils._rebuild_",
+    "torch.device",
+    "torch.serialization._get_layout",
+)
+_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # torch.save writes protocol 2
+_NO_CRC = 0  # what torch writes after `set_crc32_options(False)`
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member. It ends with the lengths of two fields that follow it.
+
+
+class StandIn:
+    """An object whose class is not on the list. It has the object's fields, and none of its behaviour."""
+
+    title = ""  # the full name of its class
+    arguments: tuple[Any, ...] = ()
+    fields: Any = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> StandIn:
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __init__(self, *arguments: Any) -> None:
+        is_class = self.title.rpartition(".")[2].lstrip("_")[:1].isupper()
+        if not (is_class or self.title.startswith(_CONSTRUCTORS)):
+            raise _CallError(self.title)
+
+    def __setstate__(self, fields: Any) -> None:
+        self.fields = fields
+
+    # What pickle calls to fill a subclass of dict or list.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def extend(self, items: Any) -> None:
+        pass
+
+
+class _CallError(pickle.UnpicklingError):
+    """A file asks for a function to be run."""
+
+
+class _ViewError(pickle.UnpicklingError):
+    """A tensor's values are the conjugates or the negatives of what is stored."""
+
+
+class _Member(File):
+    """The bytes of one storage in an archive. All of them are compared with their CRC before the first is read."""
+
+    def __init__(self, location: FileLocation, start: int, info: zipfile.ZipInfo) -> None:
+        super().__init__(location)
+        self.start = start
+        self.nbytes = info.file_size
+        self.tensors: dict[tuple[Any, ...], StoredTensor] = {}  # so that a tie's names get one object
+        self._crc = info.CRC
+        self._needs_check = info.CRC != _NO_CRC
+
+    def _open(self) -> contextlib.AbstractContextManager[StoredFile]:
+        if self._needs_check:
+            with reading(self._location) as file:
+                crc = 0
+                for done in range(0, self.nbytes, BLOCK_BYTES):
+                    crc = zlib.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
+                    beat()
+            if crc != self._crc:
+                raise damaged_file(self._location, "a tensor in it does not match its CRC")
+            self._needs_check = False
+        return super()._open()
+
+
+class _Storage(NamedTuple):
+    member: _Member
+    dtype: torch.dtype
+
+
+def read_archive(location: FileLocation, start: int = 0, length: int | None = None) -> Any:
+    """What `torch.save` wrote to a file, or to a range of it, with a `StoredTensor` for each tensor."""
+    with _unpickling(location) as file:
+        window = _Window(file, start, file.size - start if length is None else length)
+        if window.read(2) != b"PK":
+            raise ValueError("it is not the zip archive that torch.save has written since torch 1.6")
+        archive = zipfile.ZipFile(window)  # type: ignore[call-overload]
+        infos = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "byteorder" in infos and _read_member(archive, infos["byteorder"]) != b"little":
+            raise ValueError("it was written on a big-endian machine")
+
+        @functools.cache
+        def find_member(key: str) -> _Member:
+            info = infos[f"data/{key}"]
+            if info.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("it has been compressed since torch.save wrote it")
+            header = start + info.header_offset
+            skipped = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(header, _LOCAL_HEADER.size)))
+            return _Member(location, header + skipped, info)
+
+        def find_storage(saved_id: Any) -> _Storage:
+            _, dtype, key, *_ = saved_id
+            return _Storage(find_member(key), dtype)
+
+        unpickler = _Unpickler(io.BytesIO(_read_member(archive, infos["data.pkl"])))
+        unpickler.persistent_load = find_storage  # type: ignore[method-assign,assignment]
+        return unpickler.load()
+
+
+def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    if info.CRC == _NO_CRC:
+        del info.CRC  # zipfile compares the CRC of each member that has one
+    return archive.read(info)
+
+
+def read_pickle(location: FileLocation) -> Any:
+    """What `pickle.dump` wrote."""
+    with _unpickling(location) as file:
+        return _Unpickler(io.BytesIO(file.read(0, file.size))).load()
+
+
+@contextlib.contextmanager
+def _unpickling(location: FileLocation) -> Iterator[StoredFile]:
+    try:
+        with contextlib.closing(location.storage.open(location.name)) as file:
+            yield file
+    except _CallError as error:
+        raise CheckpointError(
+            f"{location.path} holds more than tensors and plain data: it would call {error}. So it is not opened. "
+            "If you trust it, load it with torch and save it again without that object."
+        ) from error
+    except _ViewError as error:
+        raise CheckpointError(
+            f"{location.path} holds a conjugated or negated view of a tensor. "
+            "Load it with torch, and save it again after resolve_conj() and resolve_neg()."
+        ) from error
+    except Exception as error:  # a damaged pickle may raise anything
+        raise damaged_file(location, error) from error
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+
+    def find_class(self, module: str, name: str) -> Any:
+        title = f"{_OLD_MODULES.get(module, module)}.{name}"
+        return _ALLOWED[title] if title in _ALLOWED else _stand_in_class(title)
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in_class(title: str) -> type[StandIn]:
+    return type("StandIn", (StandIn,), {"title": title})
+
+
+def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
+    flags = dict(*rest[2:])  # they follow requires_grad and the hooks
+    if any(flags.values()):
+        raise _ViewError
+    member, dtype = storage
+    shape, strides = tuple(shape), tuple(strides)
+    extent = Extent(member, member.start + offset * dtype.itemsize, dtype, strides)
+    end = (offset + extent.span(shape)) * dtype.itemsize
+    if min([offset, *shape, *strides]) < 0 or (0 not in shape and end > member.nbytes):
+        raise ValueError("a tensor lies outside its storage")
+    return member.tensors.setdefault((extent, shape), StoredTensor.whole(shape, extent))
+
+
+def _tensor_with_dtype(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
+    requires_grad, hooks, dtype, *flags = rest
+    return _tensor(storage._replace(dtype=dtype), offset, shape, strides, requires_grad, hooks, *flags)
+
+
+def _parameter(data: Any, *ignored: Any) -> Any:
+    return data
+
+
+def _tensor_with_attributes(rebuild: Callable[..., Any], cls: Any, arguments: Any, attributes: Any) -> Any:
+    return rebuild(*arguments)
+
+
+def _numpy_number(dtype: StandIn, data: bytes) -> Any:
+    """A schedule that is worked out with NumPy leaves its numbers in the optimizer's groups."""
+    return np.frombuffer(data, dtype=str(dtype.arguments[0])).item()
+
+
+def _plain_dict(*default_factory: Any) -> dict[Any, Any]:
+    return {}
+
+
+def _bytes(text: str, encoding: str) -> bytes:
+    return text.encode("latin1")
+
+
+_ALLOWED: dict[str, Any] = {
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": _plain_dict,
+    "_codecs.encode": _bytes,
+    "numpy.core.multiarray.scalar": _numpy_number,
+    "numpy._core.multiarray.scalar": _numpy_number,
+    "torch.Size": tuple,
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
+    "torch.storage.UntypedStorage": torch.uint8,
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_DTYPES.items()},
+    **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
+}
+
+
+class _Window(io.RawIOBase):
+    """A range of a stored file, as the file object that `zipfile` wants."""
+
+    def __init__(self, file: StoredFile, start: int, length: int) -> None:
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._length}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._length - self._position))
+        if count:
+            self._file.read_into(self._start + self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count

@@ -1,0 +1,1 @@
+"""From bytes to a `Checkpoint`, whose tensors are tiles over ranges of files."""

@@ -1,0 +1,260 @@
+"""Open a checkpoint, ours or anyone's: find its files, and hold them to its manifest if it has one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from distgroups.base.errors import CatalogError, CheckpointError, warn
+from distgroups.base.text import listing, name_list
+from distgroups.catalog import Buffer, Catalog, Entry
+from distgroups.checkpoint import names
+from distgroups.checkpoint.locations import FileLocation, Location, file_at, storage_at
+from distgroups.checkpoint.manifest import Manifest, damaged_manifest
+from distgroups.checkpoint.running import run_manifest
+from distgroups.checkpoint.running.steps import running_checkpoint_at
+from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
+from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.stored.rank_files import RankFiles
+from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.checkpoint.stored.tilings import restore_tilings
+from distgroups.sharding.checksum import ALGORITHMS, LATEST, Algorithm
+
+Paths = Location | Sequence[Location]
+
+
+class Checkpoint(contextlib.ExitStack):
+    """Weights, and the manifest if distgroups saved them. Use it in a `with` block, which closes its files.
+
+    All the files of a `save` are opened at the start, so it stays whole while another job replaces it.
+    """
+
+    weights: Source
+    manifest: Manifest | None = None
+    optimizer_state: Source | None = None
+    is_adapter: bool = False  # whether the weights are PEFT's file
+    adapter_config: Mapping[str, Any] | None = None
+    left_out: frozenset[str] = frozenset()  # the model's names that such a file is not meant to hold
+    # What `convert` needs besides.
+    written_by: str = "distgroups"  # for messages
+    side_files: Mapping[str, FileLocation | bytes] = {}  # such as a config or a tokenizer, by name
+    unread: Sequence[str] = ()  # what else the source holds
+
+    @classmethod
+    def open(cls, path: Paths, with_optimizer: bool = False) -> Checkpoint:
+        """Open a folder, an index, a file, a list of files, or a run's newest step. No tensor is read."""
+        is_several = isinstance(path, Iterable) and not isinstance(path, str)
+        paths: list[Any] = list(path) if is_several else [path]  # type: ignore[arg-type]
+        if not paths:
+            raise CheckpointError("The list of checkpoint files is empty.")
+        last_seen: list[str | None] = []
+        while True:
+            checkpoint = cls()
+            try:
+                with explained("read", storage_at(paths[0])):
+                    checkpoint._open(paths, with_optimizer)
+                return checkpoint
+            except CheckpointError:
+                checkpoint.close()
+                # It may have been replaced just then. If it is the same one as at the last try, it is faulty.
+                save_id = _current_save_at(paths[0])
+                if save_id in last_seen:
+                    raise
+                last_seen = [save_id]
+
+    @classmethod
+    def of(cls, weights: Source) -> Checkpoint:
+        """One that is nothing but these tensors."""
+        checkpoint = cls()
+        checkpoint.weights = weights
+        return checkpoint
+
+    @classmethod
+    def of_run(cls, files: RankFiles, other_model: str | None = None) -> Checkpoint:
+        """A running checkpoint's model and optimizer, or a further model in it. The caller closes `files`."""
+        checkpoint = cls()
+        checkpoint._read_from_run(files, other_model)
+        return checkpoint
+
+    @property
+    def title(self) -> str:
+        return self.weights.title
+
+    @property
+    def saved_digests(self) -> Mapping[str, str]:
+        """Those of the weights, as they were recorded by the save."""
+        return {} if self.manifest is None else self.manifest.digests
+
+    @property
+    def digest_algorithm(self) -> Algorithm:
+        return LATEST if self.manifest is None else ALGORITHMS[self.manifest.digest_version]
+
+    @property
+    def lists_entries(self) -> bool:
+        return self.manifest is not None and self.manifest.version > 1
+
+    @property
+    def entries(self) -> Mapping[str, Any]:
+        """The state dict's entries that are no parameter or dense buffer, encoded."""
+        return {} if self.manifest is None else self.manifest.entries
+
+    @functools.cached_property
+    def catalog(self) -> Catalog | None:
+        if self.manifest is None:
+            return None
+        try:
+            return Catalog.from_json(json.dumps(self.manifest.catalog))
+        except CatalogError as error:
+            raise damaged_manifest(f"The manifest of {self.title}", error) from error
+
+    @functools.cached_property
+    def ties(self) -> dict[str, tuple[str, ...]]:
+        """All the names of each tensor that was tied when it was saved, by its key."""
+        if self.catalog is None:
+            return {}
+        items: list[Entry | Buffer] = [*self.catalog.entries, *self.catalog.buffers]
+        return {item.name: item.aliases for item in items if len(item.aliases) > 1 and item.name in self.weights.specs}
+
+    def _read_from_run(self, files: RankFiles, other_model: str | None = None) -> None:
+        if other_model is None:
+            self.manifest = files.manifest.model
+            self.weights = files.source(run_manifest.WEIGHTS)
+        else:
+            self.manifest = files.manifest.other_models[other_model]
+            self.weights = files.source(run_manifest.model_prefix(other_model))
+        _require_listed(self.weights, self.manifest.digests, complete=True)
+        if self.manifest.optimizer is not None:
+            self.optimizer_state = files.source(run_manifest.OPTIMIZER)
+
+    def _open(self, paths: Sequence[Any], with_optimizer: bool) -> None:
+        running = running_checkpoint_at(storage_at(paths[0])) if len(paths) == 1 else None
+        if running is not None:
+            self._read_from_run(self.enter_context(RankFiles(running)))
+            return
+        entry = _entry_of(paths[0]) if len(paths) == 1 else None
+        if entry is None:
+            files = self._open_files(file_at(one) for one in paths)
+        elif entry.name.endswith(".json"):
+            files = self._open_indexed(entry)
+        else:
+            files = self._open_files([entry])
+        self.weights = Source.of_files(listing([os.fspath(one) for one in paths], 2), files)
+        if not files:
+            return
+        storage = (entry or files[0].location).storage
+        if [file.location.name for file in files] == [names.ADAPTER_WEIGHTS]:  # no manifest lists its keys
+            self.is_adapter = True
+            self.adapter_config = _read_adapter_config(storage)
+            return
+        self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, entry is not None)
+        if self.manifest is None:
+            return
+        if self.manifest.tilings:
+            self.weights = self.weights.retiled(restore_tilings(self.manifest.tilings))
+        _require_listed(self.weights, self.manifest.digests, complete=entry is not None)
+        if with_optimizer and self.manifest.optimizer is not None:
+            folder = names.save_folder(self.manifest.id)
+            locations = [file_inside(storage, f"{folder}/{name}") for name in self.manifest.optimizer_files]
+            self.optimizer_state = Source.of_files(self.title, self._open_files(locations))
+            _require_listed(self.optimizer_state, self.manifest.optimizer_digests, complete=True)
+
+    def _open_files(self, locations: Iterable[FileLocation]) -> list[TensorFile]:
+        files = []
+        for location in locations:
+            files.append(TensorFile.open(location))
+            self.callback(files[-1].file.close)
+        return files
+
+    def _open_indexed(self, index: FileLocation) -> list[TensorFile]:
+        weight_map = _read_weight_map(index)
+        files = self._open_files(dict.fromkeys(weight_map.values()))
+        held = {key for file in files for key in file.header.specs}
+        lost = [key for key in weight_map if key not in held]
+        if lost:
+            raise CheckpointError(f"{index.path} lists {name_list(lost)}, which its files do not hold. Copy it again.")
+        return files
+
+    def _read_manifest(self, storage: Storage, save_ids: set[str | None], is_whole: bool) -> Manifest | None:
+        """A folder or an index must be one whole save. Files that the user names need no manifest."""
+        if len(save_ids) > 1 and is_whole:
+            raise CheckpointError(f"{self.title} mixes the files of different saves. Copy one whole checkpoint again.")
+        save_id = save_ids.pop()
+        if save_ids or save_id is None:
+            return None
+        if is_whole:
+            return read_manifest(storage, save_id)
+        if storage.exists(names.save_folder(save_id)):
+            try:
+                return read_manifest(storage, save_id)
+            except CheckpointError:
+                warn(f"The manifest of {self.title} cannot be read, so the weights are not compared with its digests.")
+        return None
+
+
+def _current_save_at(path: Location) -> str | None:
+    storage = storage_at(path)
+    try:
+        return current_save_id(storage if storage.is_folder() else file_at(path).storage)
+    except OSError:  # the error that led here says more
+        return None
+
+
+def _entry_of(path: Location) -> FileLocation | None:
+    """The file that stands for a whole checkpoint, if the path is a folder or an index."""
+    storage = storage_at(path)
+    if not storage.is_folder():
+        return file_at(path) if os.fspath(path).endswith(".json") else None
+    present = storage.list_files()
+    tensor_files = [name for name in present if name.endswith(".safetensors")]
+    usual = next((name for name in names.ENTRY_FILES if name in present), None)
+    if usual is not None:
+        return FileLocation(storage, usual)
+    indexes = [name for name in present if name.endswith(".safetensors.index.json")]
+    candidates = indexes or [name for name in tensor_files if "-of-" not in name]
+    if len(candidates) == 1:
+        return FileLocation(storage, candidates[0])
+    advice = f"Pickled files (.bin, .pt) are never opened. {names.convert_advice(storage.path())}"
+    if tensor_files:
+        advice = f"It has {listing(tensor_files, 3)}; pass the files to read."
+    raise CheckpointError(f"{storage.path()} has no {names.WEIGHTS} and no index. {advice}")
+
+
+def _read_weight_map(index: FileLocation) -> dict[str, FileLocation]:
+    try:
+        weight_map = dict(json.loads(index.storage.read_bytes(index.name))["weight_map"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{index.path} is not a safetensors index ({error!r}). Copy it again.") from error
+    return {key: file_inside(index.storage, name) for key, name in weight_map.items()}
+
+
+def _read_adapter_config(storage: Storage) -> dict[str, Any] | None:
+    """It is only compared with the model's, so the weights load without it."""
+    try:
+        return dict(json.loads(storage.read_bytes(names.ADAPTER_CONFIG)))
+    except (OSError, ValueError, TypeError, RecursionError):
+        return None
+
+
+def file_inside(storage: Storage, name: Any) -> FileLocation:
+    """Symbolic links are followed, as the Hugging Face cache consists of them; names may not climb."""
+    if not isinstance(name, str) or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise CheckpointError(
+            f"The index in {storage.path()} points outside its folder, at {name!r}. It will not be followed."
+        )
+    return FileLocation(storage, name)
+
+
+def _require_listed(source: Source, digests: Mapping[str, str], complete: bool) -> None:
+    unlisted = [key for key in source.specs if key not in digests]
+    if unlisted:
+        raise CheckpointError(
+            f"{source.title} holds {name_list(unlisted)}, which its manifest does not list. It was edited."
+        )
+    lost = [key for key in digests if key not in source.specs]
+    if complete and lost:
+        raise CheckpointError(f"{source.title} has lost {name_list(lost)}. Copy the whole checkpoint again.")

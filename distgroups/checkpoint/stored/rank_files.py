@@ -1,0 +1,140 @@
+"""A running checkpoint's files. Each tensor has a tile in the file of each rank that held a piece of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from distgroups.base.errors import CheckpointError, DamagedCheckpointError
+from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.manifest import damaged_manifest
+from distgroups.checkpoint.running.run_manifest import (
+    MANIFEST,
+    OWN_RECORD,
+    OwnRecord,
+    SavedTensor,
+    rank_file,
+    read_ranges,
+)
+from distgroups.checkpoint.running.steps import StepFolder
+from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
+from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.sharding.pieces import Region
+from distgroups.sharding.tiles import Cut
+
+
+class _Pieces(NamedTuple):
+    """How a tensor is stored. Many are stored alike."""
+
+    cut: Cut
+    file_numbers: list[int]  # one for each region
+
+
+class RankFiles(contextlib.ExitStack):
+    """A running checkpoint. A file is opened when it is first read, so a rank of a large job opens few."""
+
+    def __init__(self, folder: StepFolder) -> None:
+        super().__init__()
+        self.title = folder.storage.path()
+        self._storage = folder.storage
+        self._opened: dict[int, Source] = {}
+        self._pieces: dict[tuple[int, ...], _Pieces] = {}  # by the tensor sets that a tensor is in
+        with explained("read", folder.storage):
+            self.manifest = folder.manifest
+            self._numbers_here: Sequence[int] = range(len(self.manifest.files))
+            self._is_on_several_disks = len({file.disk for file in self.manifest.files}) > 1
+            if self._is_on_several_disks:
+                self._numbers_here = [number for number in self._numbers_here if rank_file(number) in folder.files]
+        self._sets_by_key: dict[str, list[int]] = defaultdict(list)
+        tensors = self.manifest.tensors
+        try:
+            for set_number, text in enumerate(self.manifest.tensor_sets):
+                for number in read_ranges(text, len(tensors)):
+                    self._sets_by_key[tensors[number].key].append(set_number)
+        except ValueError as error:
+            raise damaged_manifest(self._storage.path(MANIFEST), error) from error
+
+    def source(self, prefix: str) -> Source:
+        """The whole tensors whose keys start with `prefix`, without it."""
+        chosen = {one.key.removeprefix(prefix): one for one in self.manifest.tensors if one.key.startswith(prefix)}
+        return Source(self.title, {key: self._tensor(chosen[key]) for key in sorted(chosen)})
+
+    def file(self, number: int) -> Source:
+        if number not in self._opened:
+            opened = TensorFile.open(FileLocation(self._storage, rank_file(number)))
+            self.callback(opened.file.close)
+            if opened.header.save_id != self.manifest.model.id:
+                raise DamagedCheckpointError(f"{opened.location.path} is another save's. Copy the checkpoint again.")
+            self._opened[number] = Source.of_files(opened.location.path, [opened])
+        return self._opened[number]
+
+    def require_file(self, number: int) -> None:
+        if number not in self._numbers_here:
+            raise self._elsewhere(rank_file(number))
+
+    def first_file_here(self) -> int:
+        """The number of the file that has what was the same on every rank."""
+        firsts = [number for number in self._numbers_here if self.manifest.files[number].disk == number]
+        if not firsts:
+            raise self._elsewhere("the first file of any node")
+        return firsts[0]
+
+    def own_record(self, number: int) -> OwnRecord:
+        self.require_file(number)
+        file = self.file(number)
+        data = file.read(OWN_RECORD).numpy().tobytes() if OWN_RECORD in file.specs else b""
+        if hashlib.sha256(data).hexdigest() != self.manifest.files[number].own_sha256:
+            raise DamagedCheckpointError(f"That rank's own state in {file.title} does not match its checksum.")
+        return OwnRecord.model_validate(json.loads(data))
+
+    def _tensor(self, saved: SavedTensor) -> StoredTensor:
+        key = saved.key
+        cut, file_numbers = self._pieces_of(key)
+
+        def locate(number: int) -> Extent:
+            file = self.file(file_numbers[number])
+            if key not in file.specs or file.specs[key].shape != cut.regions[number].sizes:
+                raise DamagedCheckpointError(
+                    f"{file.title} does not hold its piece of {key}. Copy the checkpoint again."
+                )
+            return file.tensors[key].locate(0)
+
+        spec = TensorSpec(tuple(saved.shape), getattr(torch, saved.dtype))
+        return StoredTensor(spec, cut, locate, lambda: self._elsewhere(f"pieces of {key}"))
+
+    def _pieces_of(self, key: str) -> _Pieces:
+        set_numbers = tuple(self._sets_by_key[key])
+        if set_numbers not in self._pieces:
+            file_of: dict[Region, int] = {}
+            for set_number in set_numbers:
+                for region, file_number in self._regions_by_set[set_number]:
+                    file_of.setdefault(region, file_number)  # each disk may have a copy
+            self._pieces[set_numbers] = _Pieces(Cut(list(file_of)), list(file_of.values()))
+        return self._pieces[set_numbers]
+
+    @functools.cached_property
+    def _regions_by_set(self) -> dict[int, list[tuple[Region, int]]]:
+        """Each with the number of its file."""
+        found = defaultdict(list)
+        for number in self._numbers_here:
+            for saved in self.manifest.files[number].regions:
+                region = Region(tuple(saved.frame), tuple(saved.offsets), tuple(saved.sizes))
+                found[saved.tensor_set].append((region, number))
+        return found
+
+    def _elsewhere(self, what: str) -> CheckpointError:
+        if not self._is_on_several_disks:
+            return damaged_manifest(self._storage.path(MANIFEST), f"it does not list all {what}")
+        return DamagedCheckpointError(
+            f"{self.title} was saved to several nodes' own disks, and this one lacks {what}. "
+            "Resume with each rank on the node that it was on, or copy all the nodes' files into one folder."
+        )
