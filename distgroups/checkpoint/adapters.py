@@ -15,7 +15,6 @@ from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint import model_state, names
 from distgroups.checkpoint.model_state import ShardedItem
 from distgroups.checkpoint.reading import Checkpoint
-from distgroups.checkpoint.tiled_source import TiledSource
 from distgroups.sharding.ranks import Ranks
 from distgroups.sharding.tiles import Tile, Tiling
 
@@ -125,7 +124,7 @@ def renaming_tilings(checkpoint: Checkpoint, keys: Mapping[str, str]) -> dict[st
 
 
 def _renamed(checkpoint: Checkpoint, catalog: Catalog, keys: Mapping[str, str]) -> Checkpoint:
-    renamed = Checkpoint.of(TiledSource(checkpoint.weights, renaming_tilings(checkpoint, keys)))
+    renamed = Checkpoint.of(checkpoint.weights.retiled(renaming_tilings(checkpoint, keys)))
     renamed.is_adapter = True
     renamed.adapter_config = checkpoint.adapter_config
     wanted = {*keys.values(), *(entry.name for entry in catalog if entry.trainable)}

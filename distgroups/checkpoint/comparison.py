@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from distgroups.checkpoint.foreign import as_other_has_it
+from distgroups.checkpoint.pretrained import as_other_has_it
 from distgroups.checkpoint.reading import Checkpoint
 from distgroups.checkpoint.sources import Source
 from distgroups.sharding.pieces import Region, as_bytes, dtype_name

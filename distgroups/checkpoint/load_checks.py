@@ -11,8 +11,6 @@ from distgroups.checkpoint.casts import Cast, require_values_fit
 from distgroups.checkpoint.digests import Contribution, StoredRegion, add_up, stored_checksums, stored_digests
 from distgroups.checkpoint.load_plan import LoadPlan, ReadItem
 from distgroups.checkpoint.progress import Progress
-from distgroups.checkpoint.sources import MemorySource
-from distgroups.checkpoint.tiled_source import TiledSource
 from distgroups.sharding.agreement import agree_by_key, replicas_key, short_hash
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import is_replicated
@@ -68,9 +66,7 @@ def _reads_to_checksum(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> lis
     needed = []
     for read in plan.reads:
         # Tensors in memory are compared whole, by `_replica_hashes`.
-        has_replicas = (
-            ranks.size > 1 and is_replicated(read.replicas) and not isinstance(read.stored.source, MemorySource)
-        )
+        has_replicas = ranks.size > 1 and is_replicated(read.replicas) and not read.stored.source.is_in_memory
         if read.stored.key in tied_keys or (check_digests and (read.saved_digest is not None or has_replicas)):
             needed.append(read)
     return needed
@@ -85,9 +81,7 @@ def _replica_hashes(plan: LoadPlan, sums: Mapping[StoredRegion, int]) -> dict[st
             by_replicas[replicas_key(read.replicas)].append((read.stored.key, sums[read.stored]))
     hashes = {key: short_hash(its_sums) for key, its_sums in by_replicas.items()}
     weights = plan.checkpoint.weights
-    if isinstance(weights, TiledSource) and not local_keys:
-        weights = weights.stored
-    if isinstance(weights, MemorySource):  # they are at hand, so compare the whole of each
+    if weights.is_in_memory:  # they are at hand, so compare the whole of each
         hashes["given"] = short_hash(stored_digests(weights, sorted(weights.specs.keys() - local_keys), LATEST))
     return hashes
 

@@ -16,7 +16,7 @@ from distgroups.backends.optimizers import open_master_keepers
 from distgroups.base.errors import CheckpointError
 from distgroups.catalog import Catalog
 from distgroups.catalog.catalog import split_buffers
-from distgroups.checkpoint import foreign, group_options, load_fit, model_state, module_entries, names, nested_values
+from distgroups.checkpoint import group_options, load_fit, model_state, module_entries, names, nested_values, pretrained
 from distgroups.checkpoint.digests import StoredRegion
 from distgroups.checkpoint.global_view import GlobalView
 from distgroups.checkpoint.group_options import GroupUpdate, Winner
@@ -167,7 +167,7 @@ class LoadPlan:
 
 def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool) -> LoadPlan:
     live, global_view = destination.live, destination.global_view
-    checkpoint = foreign.as_model_has_it(checkpoint, global_view, live)
+    checkpoint = pretrained.as_model_has_it(checkpoint, global_view, live)
     source = checkpoint.weights
     base_prefix = transformers_models.base_prefix(live)
     match = match_keys(global_view.whole, checkpoint, base_prefix, transformers_models.obsolete_keys(live))
@@ -270,4 +270,4 @@ def _state_read(
     region = stepped.region
     if whole_shape is not None:
         region = Region.whole(whole_shape) if held.keeps_state else Region.flat(math.prod(whole_shape), 0, 0)
-    return ReadItem(StoredRegion(source, key, region), stepped.replicas, manifest.optimizer_digests[key], name)
+    return ReadItem(StoredRegion(source, key, region), stepped.replicas, manifest.optimizer_digests.get(key), name)

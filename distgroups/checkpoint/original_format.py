@@ -13,7 +13,7 @@ from distgroups.base.text import bullets, by_reason
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint.keys import alias_finder
 from distgroups.checkpoint.model_state import ShardedItem
-from distgroups.checkpoint.sources import MemorySource, Source
+from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Shape
 from distgroups.sharding.tiles import Tiling, invert
@@ -73,7 +73,7 @@ def _is_state_dict(
     shapes = shapes_by_alias(catalog)
     if any(shapes.get(find_alias(key) or "") != stored.specs[key].shape for key in routes):
         return False
-    if not routes or isinstance(stored, MemorySource):
+    if not routes or stored.is_in_memory:
         return True
     # They fit both ways, as a square matrix that is stored transposed does. The other keys decide.
     return set(conversions.original_keys(stored.specs).values()) != set(stored.specs)

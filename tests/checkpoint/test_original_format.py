@@ -14,7 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 import distgroups as dg
 from distgroups.checkpoint.comparison import compare
 from distgroups.checkpoint.reading import Checkpoint
-from distgroups.checkpoint.sources import FileSource
+from distgroups.checkpoint.stored.source import Source
 from tests.support import models, ranks
 from tests.support.jobs import Job, fsdp1
 
@@ -93,13 +93,13 @@ def step(job):
 
 def load_and_save(backend, root):
     elements_read = []
-    read_into = FileSource.read_into
+    read_into = Source.read_into
 
     def counting(source, key, target):
         elements_read.append(target.region.numel)
         read_into(source, key, target)
 
-    FileSource.read_into = counting
+    Source.read_into = counting
     results = {}
     for family in FAMILIES:
         folder = root / family.__name__
