@@ -5,7 +5,6 @@ accelerate launch --config_file configs/ddp/accelerate.yaml launch/finetune_trai
 """
 
 import tempfile
-from pathlib import Path
 
 import torch
 from common import argument_parser, read_sequences
@@ -22,7 +21,7 @@ class StopEarly(TrainerCallback):
 
 args = argument_parser(__doc__).parse_args()
 training = TrainingArguments(
-    tempfile.gettempdir(),  # with checkpoints= below, Trainer keeps nothing in its own folder
+    tempfile.mkdtemp() if "://" in args.output else f"{args.output}/trainer",  # it must be local, and stays empty
     max_steps=args.steps,
     warmup_steps=args.steps // 10,
     lr_scheduler_type="cosine",
@@ -41,10 +40,7 @@ trainer = Trainer(model, training, train_dataset=data, callbacks=[StopEarly()])
 plan = dg.Plan.from_file(dg.Catalog.of(model), args.recipe)
 dg.prepare_trainer(trainer, plan, every=args.every, checkpoints=f"{args.output}/checkpoints")
 
-# True is the newest of those, if there is one. Until then, a run may come from a folder that Trainer wrote.
-trainers_own = sorted(Path(args.output).glob("trainer/checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
-has_moved_over = any(Path(args.output).glob("checkpoints/*/manifest.json"))
-trainer.train(resume_from_checkpoint=str(trainers_own[-1]) if trainers_own and not has_moved_over else True)
+trainer.train(resume_from_checkpoint=True)  # from the newest of those, or else from one that Trainer wrote
 dg.save(plan, trainer.model_wrapped, args.output)
 trainer.accelerator.print(f"step {trainer.state.global_step}: verified and saved on {training.world_size} ranks")
 trainer.accelerator.end_training()

@@ -54,6 +54,9 @@ def check_deepspeed_config(
         return check_for_reader(settings, plan, Reader.BARE, ranks)
     report = check_for_reader(settings, plan, Reader.TRAINER if trainer else Reader.PREPARE, ranks)
     # Without `trainer`, the file may yet be meant for DeepSpeed alone.
+    if not trainer and plan is None and not report.ok:
+        alone = check_for_reader(settings, plan, Reader.BARE, ranks)
+        report = alone if alone.ok else report
     unreadable = check_accelerate_can_read(config, "error" if trainer else "warning")
     return replace(report, findings=(*unreadable, *report.findings))
 

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from distgroups.backends.deepspeed_setup import warn_once_if_too_old
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError, missing_extra
 from distgroups.base.report import Report
-from distgroups.config.check import check_accelerate_can_read, check_deepspeed_config
+from distgroups.config.check import check_accelerate_can_read, check_for_reader
 from distgroups.config.checks import fsdp, launcher
 from distgroups.config.checks.codes import error_if_planned
+from distgroups.config.checks.sections import Reader
 from distgroups.config.launch_file import LaunchFile
 from distgroups.config.plans import require_plan
 from distgroups.planning import Plan
@@ -76,7 +78,8 @@ def _check_deepspeed(launch: LaunchFile, plan: Plan | None, ranks: int | None, t
     deepspeed = launch.deepspeed_config()
     findings += launcher.check_against_deepspeed(launch, deepspeed)
     ranks = ranks or _data_parallel_size(launch, deepspeed)
-    report = check_deepspeed_config(deepspeed, plan, ranks=ranks, trainer=trainer)
+    warn_once_if_too_old()
+    report = check_for_reader(deepspeed, plan, Reader.TRAINER if trainer else Reader.PREPARE, ranks)
     in_file = (*check_accelerate_can_read(path, "error"), *report.findings)
     source = path or "the config that accelerate makes of deepspeed_config"
     findings += [replace(finding, message=f"In {source}, {finding.message}") for finding in in_file]

@@ -8,6 +8,7 @@ from typing import Any
 
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError, require
+from distgroups.checkpoint.locations import absolute
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.optimizers import Elementwise, Makers
 from distgroups.planning import Plan
@@ -48,7 +49,7 @@ def prepare_trainer(
         save_by_name: Whether Trainer's checkpoints hold the state by name, so that they resume under another plan,
             backend or rank count. If false, Trainer writes its own format.
         checkpoints: A path or a URL. Trainer's checkpoints then go there in the background, as with `Checkpoints`, and
-            ``train(resume_from_checkpoint=True)`` resumes from the newest, or starts afresh if there is none.
+            ``train(resume_from_checkpoint=True)`` resumes from the newest there, or else in `output_dir`, if any.
         strict: If false, a resume may drop saved state, start the optimizer afresh, or match its state by position.
 
     Example:
@@ -102,7 +103,7 @@ def lightning_callback(
     monitor = Monitor(plan, every=every, layout=layout, ignore=ignore, raise_on_error=raise_on_error, timeout=timeout)
     require_counts(save_every=save_every)
     if checkpoints is not None:
-        return SavingCallback(monitor, SaveSettings(checkpoints, save_every, keep, strict))
+        return SavingCallback(monitor, SaveSettings(absolute(checkpoints), save_every, keep, strict))
     if keep is not None or save_every != _SAVE_EVERY or not strict:
         raise ConfigError("save_every=, keep= and strict= need checkpoints=, the path or URL to save to.")
     return PlanCallback(monitor)

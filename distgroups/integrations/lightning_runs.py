@@ -9,6 +9,9 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
 from distgroups.backends.lightning_internals import (
     has_ended_epoch,
     restore_progress,
@@ -67,6 +70,37 @@ class _IfStateful:
             self._part.load_state_dict(state)
 
 
+class _CheckpointHooks:
+    """What `on_save_checkpoint` adds to a checkpoint, for `on_load_checkpoint` to take back."""
+
+    def __init__(self, trainer: Any, module: Any) -> None:
+        self._trainer = trainer
+        self._module = module
+
+    @property
+    def are_used(self) -> bool:
+        parents = [(self._module, LightningModule), *((callback, Callback) for callback in self._trainer.callbacks)]
+        return any(is_overridden("on_save_checkpoint", owner, parent) for owner, parent in parents)
+
+    def state_dict(self) -> dict[str, Any]:
+        checkpoint = {"epoch": self._trainer.current_epoch, "global_step": self._trainer.global_step}
+        try:
+            for callback in self._trainer.callbacks:
+                callback.on_save_checkpoint(self._trainer, self._module, checkpoint)
+            self._module.on_save_checkpoint(checkpoint)
+        except KeyError as error:
+            raise ConfigError(
+                f"An on_save_checkpoint hook reads {error} from Lightning's own checkpoint, which checkpoints= does "
+                "not make. Have it only add keys, or leave checkpoints= out."
+            ) from error
+        return checkpoint
+
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        self._module.on_load_checkpoint(checkpoint)
+        for callback in self._trainer.callbacks:
+            callback.on_load_checkpoint(self._trainer, self._module, checkpoint)
+
+
 class SavingCallback(PlanCallback):
     def __init__(self, monitor: Monitor, settings: SaveSettings) -> None:
         super().__init__(monitor)
@@ -83,6 +117,9 @@ class SavingCallback(PlanCallback):
         parts = {callback.state_key: callback for callback in trainer.callbacks}
         parts |= {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
         state = {name: Kept(_IfStateful(part)) for name, part in parts.items() if part is not None}
+        hooks = _CheckpointHooks(trainer, pl_module)
+        if hooks.are_used:
+            state["on_save_checkpoint"] = Kept(hooks)
         checkpoints = Checkpoints(
             self._settings.root,
             self.plan,
@@ -95,7 +132,7 @@ class SavingCallback(PlanCallback):
             timeout=self._monitor.timeout,
         )
         self._checkpoints = self._open_checkpoints.enter_context(checkpoints)
-        self._saved_step = checkpoints.resume()
+        self._saved_step = checkpoints.resume(strict=self._settings.strict)
         self._resumed = None
         if checkpoints.extra:
             if _PROGRESS not in checkpoints.extra:
@@ -114,6 +151,7 @@ class SavingCallback(PlanCallback):
                 f"The run has both ckpt_path= and step {self._saved_step} in {self._settings.root} to resume from. "
                 "Leave out ckpt_path=, or give checkpoints= a new folder."
             )
+        _CheckpointHooks(trainer, pl_module).state_dict()  # a hook that cannot work is refused before the first step
         self._saved_step = trainer.global_step
         super().on_train_start(trainer, pl_module)
         if self._resumed is not None:  # making the loaders has drawn random numbers

@@ -88,6 +88,7 @@ def _take_over_checkpoints(patches: Patches, trainer: Any, monitor: Monitor, opt
         trainer_internals.take_over_resuming(patches, trainer, keeper)
         trainer_internals.take_over_checkpoints(patches, trainer, keeper.save, keeper.load_random_state)
         patches.wrap(trainer, "train", keeper.train)
+        patches.wrap(trainer.callback_handler, "on_train_end", keeper.end_training)
     trainer_internals.before_saving_optimizer(patches, trainer, functools.partial(_consolidate_state, trainer))
 
 

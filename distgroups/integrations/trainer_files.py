@@ -26,6 +26,7 @@ from distgroups.checkpoint.conversion.pickles import StandIn, read_archive
 from distgroups.checkpoint.conversion.positions import NameGroups
 from distgroups.checkpoint.conversion.torch_optimizers import members_states, own_names
 from distgroups.checkpoint.locations import file_at, storage_at
+from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
 from distgroups.checkpoint.torch_state import TorchState
 
 _FSDP_OPTIMIZER_FILE = "optimizer.bin"
@@ -51,7 +52,7 @@ class NamedState(NamedTuple):
 
 def our_save_in(folder: Path) -> Path | None:
     for candidate in (folder / BESIDE, folder):
-        if storage_at(candidate).current_save_id() is not None:
+        if current_save_id(storage_at(candidate)) is not None:
             return candidate
     return None
 
@@ -73,18 +74,18 @@ def format_of(folder: Path) -> Format:
 
 def _holds_optimizer(save: Path) -> bool:
     storage = storage_at(save)
-    return storage.read_manifest(storage.current_save_id() or "").optimizer is not None
+    return read_manifest(storage, current_save_id(storage) or "").optimizer is not None
 
 
 def remove_trainers_save(folder: Path) -> None:
     """What an earlier run left at this step. Trainer would write over it, and it must not mix with the new state."""
     _remove(folder, _TRAINERS_STATE)
-    if storage_at(folder).current_save_id() is None:
+    if current_save_id(storage_at(folder)) is None:
         _remove(folder, _TRAINERS_WEIGHTS)
 
 
 def remove_our_save(folder: Path) -> None:
-    if storage_at(folder).current_save_id() is not None:
+    if current_save_id(storage_at(folder)) is not None:
         _remove(folder, _TRAINERS_WEIGHTS)
     _remove(folder, [BESIDE, f"{names.SAVE_FOLDER_PREFIX}*"])
 

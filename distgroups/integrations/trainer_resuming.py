@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.fsdp import StateDictType
 
 from distgroups import checkpoint
 from distgroups.backends.loss_scales import EngineCounters
@@ -122,7 +123,7 @@ class Resumer:
         if self._trainer.is_deepspeed_enabled:
             return (Format.DEEPSPEED,)
         if self._trainer.is_fsdp_enabled:
-            is_whole = "FULL_STATE_DICT" in str(self._trainer.accelerator.state.fsdp_plugin.state_dict_type)
+            is_whole = self._trainer.accelerator.state.fsdp_plugin.state_dict_type == StateDictType.FULL_STATE_DICT
             return (Format.FSDP_WHOLE if is_whole else Format.FSDP_SHARDED,)
         return (Format.PLAIN, Format.NO_STATE)
 

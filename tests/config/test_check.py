@@ -69,7 +69,8 @@ def test_each_silent_mistake_is_found(change, code, severity, said):
     before = json.dumps(config)
     (found,) = dg.check_deepspeed_config(config, PLAN, ranks=4).findings
     assert (found.code, found.severity) == (f"config-{code}", severity)
-    assert said in found.message and json.dumps(config) == before
+    assert said in found.message
+    assert json.dumps(config) == before
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,8 @@ def test_what_only_deepspeed_can_read_is_refused_for_the_others(start, tmp_path)
 )
 def test_what_only_the_integrations_put_right_is_found_for_deepspeed_alone(change, code, severity, said):
     (found,) = dg.check_deepspeed_config(BASE | change, PLAN, bare=True).findings
-    assert (found.code, found.severity) == (f"config-{code}", severity) and said in found.message
+    assert (found.code, found.severity) == (f"config-{code}", severity)
+    assert said in found.message
     assert dg.check_deepspeed_config(BASE | change, PLAN).ok
 
 
@@ -160,3 +162,9 @@ def test_without_a_plan_nothing_is_said_about_one(change, bare):
 def test_what_deepspeed_passes_over_is_an_error_only_with_a_plan(change):
     reports = [dg.check_deepspeed_config(BASE | change, plan, bare=True) for plan in (None, PLAN)]
     assert [finding.severity for report in reports for finding in report.findings] == ["warning", "error"]
+
+
+def test_a_file_that_only_deepspeed_alone_runs_is_an_error_only_where_it_is_known_to_go_elsewhere():
+    config = BASE | {"zero_optimization": {"stage": 3, "sub_group_size": "auto"}}
+    assert dg.check_deepspeed_config(config).ok
+    assert not dg.check_deepspeed_config(config, trainer=True).ok

@@ -60,7 +60,8 @@ def test_any_json_object_gives_a_report_and_is_left_unchanged(make):
         before = json.dumps(config)
         arguments = {"plan": rng.choice([None, PLAN]), "ranks": rng.choice([None, 2]), "trainer": rng.random() < 0.5}
         report = dg.check_deepspeed_config(config, **arguments)
-        assert json.loads(report.to_json())["ok"] == report.ok and str(report)
+        assert json.loads(report.to_json())["ok"] == report.ok
+        assert str(report)
         assert json.dumps(config) == before
         verdicts.add(report.ok)
     assert verdicts == {True, False}

@@ -64,7 +64,8 @@ def train_with_blocks(stage, scheduler):
 @pytest.mark.parametrize(("stage", "scheduler"), [(0, "constant"), (1, "linear"), (2, "cosine"), (3, "linear")])
 def test_optimizer_and_scheduler_blocks_keep_every_groups_options(stage, scheduler):
     factors, weights = ranks.run(2, train_with_blocks, stage, scheduler)[0]
-    assert factors[1] == 0 < factors[2] < factors[3] and (factors[4] == 1) == (scheduler == "constant")
+    assert factors[1] == 0 < factors[2] < factors[3]
+    assert (factors[4] == 1) == (scheduler == "constant")
     model = models.tiny()
     optimizer = models.adamw(models.groups_by_hand(model))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: [*factors, 0][step])

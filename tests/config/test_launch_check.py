@@ -112,7 +112,8 @@ def test_the_example_configs_have_no_findings(backend):
 )
 def test_each_mistake_is_found(config, code, severity, said):
     (found,) = dg.check_accelerate_config(config, PLAN).findings
-    assert (found.code, found.severity) == (f"config-{code}", severity) and said in found.message
+    assert (found.code, found.severity) == (f"config-{code}", severity)
+    assert said in found.message
 
 
 def test_without_a_plan_what_the_launcher_runs_has_no_error():
@@ -139,7 +140,8 @@ def test_the_command_tells_the_two_kinds_of_file_apart_and_needs_no_recipe(name,
     Path(name).write_text(json.dumps(config) if name.endswith("json") else yaml.safe_dump(config))
     assert cli("check", name)[0] == 0
     status, text = cli("check", name, "--model", "distgroups.rehearsal.embedded:task")
-    assert status == 1 and "config-wrap-class" in text
+    assert status == 1
+    assert "config-wrap-class" in text
 
 
 def test_any_value_gives_a_report():

@@ -55,7 +55,8 @@ def test_lightning_trains_with_the_groups_and_logs_them(strategy, tmp_path):
     weights = ranks.run(2, fit, strategy, tmp_path)[0] if strategy in ("ddp", "fsdp2") else fit(strategy, tmp_path)
     assert models.distance(weights, models.reference()) < 5e-6
     header, *rows = (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()
-    assert {"lr/lr_x0.5", "grad_norm/default", "weight_norm/no_decay"} < set(header.split(",")) and len(rows) == 2
+    assert {"lr/lr_x0.5", "grad_norm/default", "weight_norm/no_decay"} < set(header.split(","))
+    assert len(rows) == 2
 
 
 def unplanned(folder):

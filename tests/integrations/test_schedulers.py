@@ -112,5 +112,6 @@ def test_the_callbacks_go_on_with_one_cycle_and_planned_betas(tmp_path):
     module.plan = dg.Plan(module.plan.catalog, lr=0.01, betas=(0.9, 0.95))
     in_lightning = fit(module, [1] * 5).column("lr/default")
     in_trainer = ranks.same(ranks.run(2, one_cycle_in_trainer, tmp_path))
-    assert len(in_trainer) == 5 and in_trainer == pytest.approx(in_lightning)
+    assert len(in_trainer) == 5
+    assert in_trainer == pytest.approx(in_lightning)
     assert in_trainer[:3] == pytest.approx([0.0004, 0.0052, 0.01])
