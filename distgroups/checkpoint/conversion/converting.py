@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import secrets
 
-from distgroups.base.errors import CheckpointError
+from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import listing
 from distgroups.checkpoint import names
 from distgroups.checkpoint.conversion import ours, overlap
 from distgroups.checkpoint.conversion.writing import Conversion, write
 from distgroups.checkpoint.foreign import frameworks
 from distgroups.checkpoint.foreign.contents import Request
+from distgroups.checkpoint.foreign.naming import UNKNOWN_CLASS
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.locations import file_at, storage_at
+from distgroups.checkpoint.manifest import SavedOptimizer, ScalarField
 from distgroups.checkpoint.running.steps import step_folders
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
@@ -34,10 +36,36 @@ def convert(
     with explained("write to", target):
         _require_apart(target, origin, model_path)
         _require_free(target, overwrite)
-    with ours.open_ours(origin, request) or open_foreign(source, request) as checkpoint:
+    our_own = ours.open_ours(origin, request)
+    with our_own or open_foreign(source, request) as checkpoint:
         conversion = _conversion_of(checkpoint)
+        manifest = conversion.manifest
+        if our_own is None and manifest.optimizer is not None:
+            if request.scheduler_steps is None:
+                _require_one_count([one.steps for one in manifest.schedulers], manifest.optimizer, checkpoint.title)
+            _warn_of_unknown_class(manifest.optimizer, checkpoint.title)
         write(conversion, target, max_file_bytes)
     return conversion
+
+
+def _require_one_count(scheduler_steps: list[int], optimizer: SavedOptimizer, title: str) -> None:
+    """accelerate steps a scheduler once for each rank, and `prepare` only once. The next run may use either."""
+    counts = (state.fields.get("step") for state in optimizer.state.values())
+    optimizer_steps = int(max((count.value or 0 for count in counts if isinstance(count, ScalarField)), default=0))
+    for steps in scheduler_steps:
+        if 0 < optimizer_steps < steps and steps % optimizer_steps == 0:
+            raise CheckpointError(
+                f"In {title} the scheduler has taken {steps} steps and the optimizer {optimizer_steps}, as when "
+                "accelerate steps it once for each rank. If the next run steps it once for each optimizer step, as "
+                f"distgroups.prepare does, pass --scheduler-steps {optimizer_steps}. "
+                f"If it counts as the old run did, pass --scheduler-steps {steps}."
+            )
+
+
+def _warn_of_unknown_class(optimizer: SavedOptimizer, title: str) -> None:
+    members = [name for group in optimizer.groups if group.optimizer_class == UNKNOWN_CLASS for name in group.names]
+    if any(optimizer.state[name].fields for name in members):
+        warn(f"{title} does not show which optimizer wrote it, so load will refuse the state. Pass --optimizer-class.")
 
 
 def _conversion_of(checkpoint: Checkpoint) -> Conversion:

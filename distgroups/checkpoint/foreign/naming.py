@@ -11,7 +11,7 @@ import torch
 
 from distgroups.backends import LiveModel, transformers_models
 from distgroups.backends.module_state import EXTRA_STATE
-from distgroups.base.errors import CheckpointError, warn
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.catalog.entry import FrozenDict, Registration
@@ -30,7 +30,6 @@ from distgroups.checkpoint.manifest import (
     SavedGroup,
     SavedOptimizer,
     SavedScheduler,
-    ScalarField,
     WholeField,
 )
 from distgroups.checkpoint.optimizer_state import MASTER, state_key
@@ -39,7 +38,7 @@ from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import dtype_name
 
-_UNKNOWN_CLASS = "an optimizer of unknown class"
+UNKNOWN_CLASS = "an optimizer of unknown class"
 _NO_SAVE = "0" * 12  # in place of an id, which every rank would draw anew
 _PEFT_PREFIX = "base_model."
 _LBFGS_FIELD = "old_dirs"
@@ -65,10 +64,8 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
             states[key] = _add_state(key, weights[key], member, state_tensors, title)
         if members:
             fields = {field for member in members.values() for field in member.state}
-            name = request.optimizer_class or class_of(fields, group.options) or _UNKNOWN_CLASS
+            name = request.optimizer_class or class_of(fields, group.options) or UNKNOWN_CLASS
             groups.append(SavedGroup(optimizer_class=name, options=group.options, names=list(members)))
-    if any(group.optimizer_class == _UNKNOWN_CLASS and states[group.names[0]].fields for group in groups):
-        warn(f"{title} does not show which optimizer wrote it, so load will refuse the state. Pass --optimizer-class.")
 
     catalog = _make_catalog(weights, aliases, states)
     entries, unreadable = _encode_entries(state_dict, weights, title)
@@ -84,7 +81,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         optimizer=SavedOptimizer(groups=groups, state=states) if groups else None,
         optimizer_files=[],
         optimizer_digests={},
-        schedulers=[SavedScheduler(steps=steps) for steps in _scheduler_steps(contents, request, states, title)],
+        schedulers=[SavedScheduler(steps=steps) for steps in _scheduler_steps(contents, request)],
         extra=contents.extra,
         converted_from=contents.kind,
         entries=entries,
@@ -170,22 +167,11 @@ def _add_state(
     return state.model_copy(update={"dtype": dtype_name(stepped.spec.dtype), "master": has_master})
 
 
-def _scheduler_steps(contents: Contents, request: Request, states: Mapping[str, ParamState], title: str) -> list[int]:
-    """accelerate steps a scheduler once for each rank, and `prepare` only once. The next run may use either."""
+def _scheduler_steps(contents: Contents, request: Request) -> list[int]:
     if not request.with_optimizer:
         return []
     if request.scheduler_steps is not None:
         return [request.scheduler_steps] * max(1, len(contents.scheduler_steps))
-    counts = (state.fields.get("step") for state in states.values())
-    optimizer_steps = int(max((count.value or 0 for count in counts if isinstance(count, ScalarField)), default=0))
-    for steps in set(contents.scheduler_steps):
-        if 0 < optimizer_steps < steps and steps % optimizer_steps == 0:
-            raise CheckpointError(
-                f"In {title} the scheduler has taken {steps} steps and the optimizer {optimizer_steps}, as when "
-                "accelerate steps it once for each rank. If the next run steps it once for each optimizer step, as "
-                f"distgroups.prepare does, pass --scheduler-steps {optimizer_steps}. "
-                f"If it counts as the old run did, pass --scheduler-steps {steps}."
-            )
     return contents.scheduler_steps
 
 

@@ -27,7 +27,7 @@ import torch
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.storage import StoredFile
-from distgroups.checkpoint.stored.files import File, damaged_file, reading
+from distgroups.checkpoint.stored.files import File, damaged_file
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, Extent, StoredTensor
 from distgroups.sharding.heartbeat import beat
 
@@ -115,17 +115,20 @@ class _Member(File):
         self._crc = info.CRC
         self._needs_check = info.CRC != _NO_CRC
 
-    def _open(self) -> contextlib.AbstractContextManager[StoredFile]:
-        if self._needs_check:
-            with reading(self._location) as file:
-                crc = 0
-                for done in range(0, self.nbytes, BLOCK_BYTES):
-                    crc = zlib.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
-                    beat()
-            if crc != self._crc:
-                raise damaged_file(self._location, "a tensor in it does not match its CRC")
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[StoredFile]:
+        with super()._open() as file:
+            if self._needs_check and self._crc_in(file) != self._crc:
+                raise ValueError("a tensor in it does not match its CRC")
             self._needs_check = False
-        return super()._open()
+            yield file
+
+    def _crc_in(self, file: StoredFile) -> int:
+        crc = 0
+        for done in range(0, self.nbytes, BLOCK_BYTES):
+            crc = zlib.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
+            beat()
+        return crc
 
 
 class _Storage(NamedTuple):
@@ -215,7 +218,8 @@ def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any
     shape, strides = tuple(shape), tuple(strides)
     extent = Extent(member, member.start + offset * dtype.itemsize, dtype, strides)
     end = (offset + extent.span(shape)) * dtype.itemsize
-    if min([offset, *shape, *strides]) < 0 or (0 not in shape and end > member.nbytes):
+    is_inside = min([offset, *shape, *strides]) >= 0 and (0 in shape or end <= member.nbytes)
+    if len(shape) != len(strides) or not is_inside:
         raise ValueError("a tensor lies outside its storage")
     return member.tensors.setdefault((extent, shape), StoredTensor.whole(shape, extent))
 

@@ -14,7 +14,7 @@ from distgroups.checkpoint import names
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.storage import StoredFile
 from distgroups.checkpoint.stored.files import File, damaged_file
-from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.checkpoint.tensor_files import Header, UnsupportedDtypeError, read_header
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.tiles import Tiling
@@ -58,15 +58,13 @@ class Source:
         paths: dict[str, str] = {}  # of each tensor's file
         for location, opened, header in files:
             file, path = File(location, opened), location.path
-            for key, (shape, dtype) in header.specs.items():
+            for key, spec in header.specs.items():
                 if key in tensors:
                     raise CheckpointError(
                         f"{key} is in both {paths[key]} and {path}. Pass the files of one checkpoint."
                     )
                 paths[key] = path
-                tensors[key] = StoredTensor.whole(
-                    shape, Extent(file, header.starts[key], dtype, Region.whole(shape).strides)
-                )
+                tensors[key] = StoredTensor.in_order(spec, file, header.starts[key])
         return cls(title, tensors)
 
     @classmethod

@@ -8,6 +8,7 @@ one for each tensor that is stacked or joined.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -33,25 +34,21 @@ class Extent(NamedTuple):
 
     def at(self, offsets: Shape) -> Extent:
         """That of a box which begins at these offsets inside this one."""
-        skipped = sum(offset * stride for offset, stride in zip(offsets, self.strides, strict=True))
+        skipped = sum(map(operator.mul, offsets, self.strides))
         return Extent(self.holder, self.start + skipped * self.dtype.itemsize, self.dtype, self.strides)
 
     def span(self, sizes: Shape) -> int:
         """How many elements lie from the first to the last of a box that is not empty, both included."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True))
+        return 1 + sum(map(operator.mul, sizes, self.strides)) - sum(self.strides)
 
     def is_one_run(self, sizes: Shape) -> bool:
         """Whether a box lies in row-major order, without gaps."""
         length = 1
-        for size, stride in zip(reversed(sizes), reversed(self.strides), strict=True):
+        for size, stride in zip(sizes[::-1], self.strides[::-1], strict=True):
             if size > 1 and stride != length:
                 return False
             length *= size
         return True
-
-    def view(self, sizes: Shape) -> torch.Tensor:
-        """A box of several runs is read with the gaps between them."""
-        return self.holder.elements(self.start, self.span(sizes), self.dtype).as_strided(sizes, self.strides)
 
 
 def _has_gap() -> CheckpointError:
@@ -70,6 +67,11 @@ class StoredTensor:
     @classmethod
     def whole(cls, shape: Shape, extent: Extent) -> StoredTensor:
         return cls(TensorSpec(shape, extent.dtype), Cut.whole(shape), lambda number: extent)
+
+    @classmethod
+    def in_order(cls, spec: TensorSpec, holder: Holder, start: int) -> StoredTensor:
+        """One that is stored whole, in row-major order."""
+        return cls.whole(spec.shape, Extent(holder, start, spec.dtype, _row_major(spec.shape)))
 
     @classmethod
     def in_memory(cls, tensor: torch.Tensor) -> StoredTensor:
@@ -106,7 +108,7 @@ class StoredTensor:
             if self._run is None:
                 yield Piece(block, self.read(block))
             else:
-                yield Piece(block, self.extent_of(block).view(block.sizes).to(self.spec.dtype))
+                yield Piece(block, self._values(self.extent_of(block), block.sizes))
 
     def read_into(self, target: Piece) -> None:
         """Fill a piece with its region, cast to the piece's dtype and device."""
@@ -125,7 +127,7 @@ class StoredTensor:
     def extent_of(self, region: Region) -> Extent:
         """In the file if the whole is one run there, and otherwise in this tensor's `elements`."""
         holder, start, dtype, _ = self._run or Extent(self, 0, self.spec.dtype, ())
-        return Extent(holder, start, dtype, region.strides).at(region.offsets)
+        return Extent(holder, start, dtype, _row_major(region.frame)).at(region.offsets)
 
     def elements(self, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """It is a `Holder` of its own elements, as if they were one run."""
@@ -138,6 +140,11 @@ class StoredTensor:
             return None
         extent = self.locate(0)
         return extent if extent.is_one_run(self.cut.regions[0].sizes) else None
+
+    def _values(self, extent: Extent, sizes: Shape) -> torch.Tensor:
+        """A box of several runs is read with the gaps between them."""
+        box = extent.holder.elements(extent.start, extent.span(sizes), extent.dtype).as_strided(sizes, extent.strides)
+        return box if extent.dtype == self.spec.dtype else box.to(self.spec.dtype)
 
     def _fill(self, boxes: list[Piece], numel: int) -> None:
         """Each box takes what the tiles of its frame have of it."""
@@ -153,17 +160,22 @@ class StoredTensor:
 
     def _copy(self, extent: Extent, data: torch.Tensor) -> None:
         sizes = tuple(data.shape)
-        is_unchanged = extent.dtype == self.spec.dtype == data.dtype and extent.is_one_run(sizes)
-        if is_unchanged and isinstance(extent.holder, File) and _is_plain_memory(data):
+        is_uncast = extent.dtype == self.spec.dtype == data.dtype
+        if isinstance(extent.holder, File) and is_uncast and extent.is_one_run(sizes) and _is_plain_memory(data):
             extent.holder.fill(extent.start, data)
         elif extent.span(sizes) <= BLOCK_BYTES // extent.dtype.itemsize:
-            data.copy_(extent.view(sizes).to(self.spec.dtype))
+            data.copy_(self._values(extent, sizes))
         else:  # halve the span, which for a transposed matrix means halving the columns
             widest = max(range(len(sizes)), key=lambda dim: (sizes[dim] - 1) * extent.strides[dim])
             half = sizes[widest] // 2
             second = tuple(half if dim == widest else 0 for dim in range(len(sizes)))
             self._copy(extent, data.narrow(widest, 0, half))
             self._copy(extent.at(second), data.narrow(widest, half, sizes[widest] - half))
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major(shape: Shape) -> Shape:
+    return Region.whole(shape).strides
 
 
 def _is_plain_memory(data: torch.Tensor) -> bool:
