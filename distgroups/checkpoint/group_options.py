@@ -10,9 +10,12 @@ from typing import Any, Literal, NamedTuple
 from distgroups.base import text
 from distgroups.base.errors import CheckpointError
 from distgroups.catalog.entry import freeze
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.manifest import Manifest, PlannedGroup, SavedGroup
 from distgroups.checkpoint.optimizer_state import NamedParam
-from distgroups.checkpoint.schedule_restore import CYCLED_OPTIONS, Change, ScheduleUpdate, set_options
+from distgroups.checkpoint.saved_options import RATE_OPTIONS, plain_options, set_options
+from distgroups.checkpoint.schedule_records import GROUP_SETTINGS
+from distgroups.checkpoint.schedule_restore import CYCLED_OPTIONS, Change, ScheduleUpdate
 from distgroups.planning import Plan
 from distgroups.planning.options import BOOKKEEPING, LABEL, MATRIX_OPTIONS
 
@@ -22,8 +25,8 @@ Options = Mapping[str, Any]
 # These say how this process computes, not what; or belong to the optimizer's class.
 _NEVER_RESTORED = BOOKKEEPING | {LABEL, "foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _NEVER_RESTORED |= set(MATRIX_OPTIONS)  # the optimizer is built for them
-# These come from one side together.
-_RATE_OPTIONS = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
+# A scheduler has written these. They mean nothing to a run that has no such scheduler.
+_SCHEDULERS_OWN = frozenset(GROUP_SETTINGS) - RATE_OPTIONS
 
 
 class GroupUpdate(NamedTuple):
@@ -60,6 +63,7 @@ class _Sides(NamedTuple):
     saved: list[Options]
     plans: list[_Plans]  # for each member; empty unless both plans are known
     schedule: _Schedule | None
+    is_same_optimizer: bool
 
     @property
     def was_stepped_forward(self) -> bool:
@@ -84,9 +88,11 @@ def plan_options(
     winner: Winner,
 ) -> list[GroupUpdate]:
     """With "auto" the checkpoint's values are restored, but for those that the plan or the schedule has changed."""
-    saved_options = _options_by_name(manifest.optimizer.groups if manifest.optimizer else ())
+    saved_optimizer_groups = manifest.optimizer.groups if manifest.optimizer else []
+    saved_options = _options_by_name(saved_optimizer_groups)
     old_plan = {} if manifest.plan is None or plan is None else _options_by_name(manifest.plan.groups)
     schedules = _schedules_by_group(schedule_updates)
+    saved_groups = {name: one for one in saved_optimizer_groups for name in one.names}
     members_by_group = defaultdict(list)
     for param in params:
         if saved_names.get(param.name) in saved_options:
@@ -95,7 +101,8 @@ def plan_options(
     for members in members_by_group.values():
         first = members[0]
         schedule = schedules.get(id(first.param_group))
-        live = first.optimizer.options(first.held.group_index) | (schedule.options if schedule else {})
+        live = plain_options(first.param_group | (schedule.options if schedule else {}))
+        saved_group = saved_groups[saved_names[first.name]]
         plans = []
         if plan is not None and old_plan:
             plans = [_Plans(old_plan.get(saved_names[one.name], {}), plan.options(one.own_name)) for one in members]
@@ -105,10 +112,13 @@ def plan_options(
             saved=list(dict.fromkeys(saved_options[saved_names[member.name]] for member in members)),
             plans=plans,
             schedule=schedule,
+            is_same_optimizer=saved_group.optimizer_class == type(first.delegate).__name__,
         )
         if winner == "auto":
             sides = _with_metrics_reductions(sides)
-        updates.append(_update(first.param_group, sides, _kept_options(sides, winner)))
+        device = first.held.stepped.device
+        exact = {option: values.decode(data, device=device) for option, data in saved_group.exact_options.items()}
+        updates.append(_update(first.param_group, sides, _kept_options(sides, winner), exact))
     return updates
 
 
@@ -155,12 +165,12 @@ def _kept_options(sides: _Sides, winner: Winner) -> set[str]:
             f'{", ".join(sorted(kept))}, so options="checkpoint" has no one value to give it. Use "auto".'
         )
     if winner == "optimizer":
-        kept = set(saved)
+        kept |= {option for option in saved if option in sides.live or option in RATE_OPTIONS} | _replanned(sides)
     if winner == "auto":
         kept |= _replanned(sides) | _rescheduled(sides)
         if "initial_lr" in saved and saved["initial_lr"] != sides.live_value("initial_lr"):
             kept.add("lr")
-    return kept | _RATE_OPTIONS if kept & _RATE_OPTIONS else kept
+    return kept | RATE_OPTIONS if kept & RATE_OPTIONS else kept
 
 
 def _replanned(sides: _Sides) -> set[str]:
@@ -178,22 +188,28 @@ def _rescheduled(sides: _Sides) -> set[str]:
     return {*sides.schedule.options, *(CYCLED_OPTIONS if was_cycled else ())}
 
 
-def _update(param_group: dict[str, Any], sides: _Sides, kept: set[str]) -> GroupUpdate:
+def _update(param_group: dict[str, Any], sides: _Sides, kept: set[str], exact: Options) -> GroupUpdate:
+    """`exact` has the saved options that are no plain data."""
     saved = sides.saved[0]
     restored = {}
     if "lr" in kept and sides.schedule is not None and sides.schedule.follows_metric:
         restored["lr"] = sides.live["lr"]  # this run's, with the metric's reductions
     notes = []
     for option, value in saved.items():
-        # A scheduler adds the rates to a group, and some optimizers the step, so a fresh one may lack them.
-        is_wanted = option in sides.live or option in _RATE_OPTIONS or option == "step"
-        if option in _NEVER_RESTORED or not is_wanted:
+        if option in _NEVER_RESTORED or not _is_wanted(option, sides):
             continue
         if option not in kept:
-            restored[option] = value
+            restored[option] = exact.get(option, value)
         if _is_worth_a_note(sides, option, live_wins=option in kept):
             notes.append(_note(sides, option, live_wins=option in kept))
     return GroupUpdate(param_group, restored, notes)
+
+
+def _is_wanted(option: str, sides: _Sides) -> bool:
+    """A fresh group lacks what a scheduler adds to it, and what its optimizer does at the first step."""
+    if option in sides.live or option in RATE_OPTIONS or option == "step":
+        return True
+    return sides.is_same_optimizer and option not in _SCHEDULERS_OWN
 
 
 def _is_worth_a_note(sides: _Sides, option: str, live_wins: bool) -> bool:

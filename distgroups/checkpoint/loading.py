@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends.process_groups import open_ranks
@@ -20,21 +20,20 @@ from distgroups.checkpoint import adapters, group_options, module_entries
 from distgroups.checkpoint.load_checks import check_values
 from distgroups.checkpoint.load_join import join_plans
 from distgroups.checkpoint.load_plan import (
-    CopyItem,
     Destination,
     LoadPlan,
     plan_weights,
     with_optimizer,
     with_schedulers,
 )
-from distgroups.checkpoint.optimizer_restore import allocate_state
-from distgroups.checkpoint.optimizer_state import state_piece
+from distgroups.checkpoint.optimizer_restore import restore_state
 from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.reading import Checkpoint, Paths
-from distgroups.checkpoint.sources import MemorySource
+from distgroups.checkpoint.sources import MemorySource, Source
 from distgroups.planning import Plan
 from distgroups.sharding.agreement import agree_by_key
 from distgroups.sharding.layout import Layout, resolve_layout
+from distgroups.sharding.pieces import Piece
 from distgroups.sharding.ranks import Ranks
 
 _OPENING_ATTEMPTS = 10
@@ -85,7 +84,6 @@ def load(
     options: group_options.Winner = "auto",
     check_digests: bool = True,
     layout: Layout | None = None,
-    group: dist.ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> LoadResult:
     """Load a safetensors folder, file or list of files into a model, in place. Collective.
@@ -101,14 +99,14 @@ def load(
         options: Whose group options win. With "auto" the checkpoint's do, except those that the plan has
             changed since the save; pass the plan to both calls for that to be known exactly.
         check_digests: If False, skip the pass that reads everything once to compare it with the saved digests.
-        layout: Which stage and experts this rank holds, whatever the split was at the save. `group` gives that field.
+        layout: Which stage and experts this rank holds, whatever the split was at the save.
 
     Example:
         >>> dg.save(plan, model, "ckpt", optimizer, extra={"step": 100})
         >>> dg.load(plan, model, "ckpt", optimizer).extra["step"]
         100
     """
-    layout = resolve_layout(layout, group=group)
+    layout = resolve_layout(layout)
     ranks = open_ranks("load", layout.group, timeout)
     with contextlib.ExitStack() as open_files:
         checkpoint = _open_one_save(path, optimizer is not None, open_files, ranks)
@@ -145,7 +143,6 @@ def update(
     *,
     strict: bool = True,
     layout: Layout | None = None,
-    group: dist.ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> LoadResult:
     """As `load`, from a mapping of whole tensors that every rank passes. For only some, pass ``strict=False``.
@@ -155,7 +152,7 @@ def update(
         >>> model.norm.bias.tolist()
         [1.0, 1.0, 1.0, 1.0]
     """
-    layout = resolve_layout(layout, group=group)
+    layout = resolve_layout(layout)
     ranks = open_ranks("update", layout.group, timeout)
     with ranks.fail_at_next_collective(long_running=True):
         keys = tensors.keys() if isinstance(tensors, Mapping) else ()
@@ -215,19 +212,18 @@ def _try_entries(plan: LoadPlan, ranks: Ranks) -> None:
 def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     """Nothing that can be foreseen fails from here on."""
     plan.destination.live.free_gathered()
-    copies = list(plan.copies)
+    total = sum(one.target.data.nbytes for one in plan.copies) + sum(one.stored.nbytes for one in plan.state_reads)
+    progress = Progress(f"loading {plan.checkpoint.title}", total, ranks.is_first)
+
+    def read_into(source: Source, key: str, target: Piece) -> None:
+        source.read_into(key, target)
+        progress.advance(target.data.nbytes)
+
+    for copy in plan.copies:
+        read_into(copy.source, copy.key, copy.target)
+    fields_by_name = {}
     if plan.state is not None and plan.checkpoint.optimizer_state is not None:
-        allocate_state(plan.state)
-        for tensor in plan.state.tensors:
-            if tensor.param.for_state.keeps_state:
-                target = state_piece(tensor.param, tensor.field, tensor.described)
-                copies.append(CopyItem(plan.checkpoint.optimizer_state, tensor.key, target))
-    progress = Progress(
-        f"loading {plan.checkpoint.title}", sum(one.target.data.nbytes for one in copies), ranks.is_first
-    )
-    for copy in copies:
-        copy.source.read_into(copy.key, copy.target)
-        progress.advance(copy.target.data.nbytes)
+        fields_by_name = restore_state(plan.state, functools.partial(read_into, plan.checkpoint.optimizer_state))
     for replacement in plan.replacements:
         buffer = plan.checkpoint.weights.read(replacement.key).to(replacement.refs[0].tensor)
         for ref in replacement.refs:
@@ -241,6 +237,8 @@ def _apply(plan: LoadPlan, ranks: Ranks) -> None:
         group_update.apply()
     for schedule_update in plan.schedule_updates:
         schedule_update.report_current_rates()
+    for additions_update in () if plan.state is None else plan.state.additions:  # last, as it replaces the groups
+        additions_update.apply(fields_by_name)
 
 
 def _mark_as_initialized(plan: LoadPlan) -> None:
@@ -283,11 +281,6 @@ def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_entries: list
         warn(
             f"{plan.checkpoint.title} was saved with a scheduler, and load was given none. "
             "Pass scheduler=, or the schedule starts again from step 0."
-        )
-    if plan.state is not None and plan.state.lagging:
-        warn(
-            f"{name_list(plan.state.lagging)} start with zero moments but their group's step count, "
-            "so Adam's first updates of them are several times too large. Give them a group of their own with a rule."
         )
     if result.options:
         warn(

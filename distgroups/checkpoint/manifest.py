@@ -31,7 +31,15 @@ def _require_dtype(name: str) -> str:
     return name
 
 
+def _require_permutation(dims: list[int] | None) -> list[int] | None:
+    if dims is not None and sorted(dims) != list(range(len(dims))):
+        raise ValueError(f"{dims} is not an order of dimensions")
+    return dims
+
+
 DtypeName = Annotated[str, pydantic.AfterValidator(_require_dtype)]
+# How a tensor lay in memory, outermost dimension first, unless as usual. Matrix products round differently by it.
+DimOrder = Annotated[list[int] | None, pydantic.AfterValidator(_require_permutation)]
 
 
 class Record(pydantic.BaseModel):
@@ -43,6 +51,7 @@ class ElementwiseField(Record):
 
     kind: Literal["elementwise"] = "elementwise"
     dtype: DtypeName
+    dim_order: DimOrder = None
 
 
 class WholeField(Record):
@@ -51,6 +60,7 @@ class WholeField(Record):
     kind: Literal["whole"] = "whole"
     dtype: DtypeName
     shape: list[pydantic.NonNegativeInt]
+    dim_order: DimOrder = None
 
 
 class ScalarField(Record):
@@ -87,10 +97,19 @@ class ParamState(Record):
         return self
 
 
+class SavedAdditions(Record):
+    """What the `state_dict()` of a group's optimizer had besides its parameters' state and its groups."""
+
+    order: str | None  # a hash of the names in all its groups, if the value may go by their positions
+    value: Any  # encoded. With an order, only the first group has it.
+
+
 class SavedGroup(Record):
     optimizer_class: str = pydantic.Field(validation_alias="class", serialization_alias="class")
     library: str | None = None  # the package that implements its step; version 1 does not say
-    options: dict[str, Any]
+    options: dict[str, Any]  # as plain data, in which a list stands for a tuple
+    exact_options: dict[str, Any] = {}  # encoded, those that are of other types
+    additions: SavedAdditions | None = None
     names: list[str]
 
 
@@ -167,13 +186,15 @@ class SealedRecord(Record):
                 )
             if fields["version"] == 1:
                 fields["schedulers"] = [{"steps": steps} for steps in fields["schedulers"]]
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context={"path": path})
+        except NewerFormatError:
+            raise
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise damaged_manifest(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
         except KeyError as error:
             raise damaged_manifest(path, f"it lacks {error}") from error
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, RuntimeError, CheckpointError) as error:
             raise damaged_manifest(path, error) from error
 
 
@@ -191,7 +212,7 @@ class Manifest(SealedRecord):
     optimizer_files: list[str]
     optimizer_digests: dict[str, str]
     schedulers: list[SavedScheduler]
-    extra: Any
+    extra: Any  # from version 3 the file has it encoded
     # Version 1 has none of the rest.
     entries: dict[str, Any] = {}  # the state dict's further entries, encoded
     entries_left_out: list[str] = []  # on purpose, or with a warning
@@ -201,6 +222,16 @@ class Manifest(SealedRecord):
     tilings: dict[str, SavedTiling] = {}  # by name, the tensors that are stored in transformers' original format
     adapter_names: dict[str, str] = {}  # for each key of the file that was written for PEFT, the model's name
     adapter_config: str | None = None  # the SHA-256 of that file's config
+
+    @pydantic.field_validator("extra")
+    @classmethod
+    def _decode_extra(cls, extra: Any, info: pydantic.ValidationInfo) -> Any:
+        is_from_file = info.context is not None
+        return values.decode(extra) if is_from_file and info.data.get("version", 0) >= 3 else extra
+
+    @pydantic.field_serializer("extra")
+    def _encode_extra(self, extra: Any) -> Any:
+        return values.encode(dict(extra)) if self.version >= 3 else extra
 
     @property
     def digest_version(self) -> int:

@@ -15,8 +15,7 @@ from distgroups.backends import LiveModel, module_state
 from distgroups.backends.module_state import EXTRA_STATE, ModuleEntry
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason, name_list
-from distgroups.checkpoint import nested_values
-from distgroups.checkpoint.nested_values import UnstorableError
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.reading import Checkpoint
 from distgroups.sharding.pieces import as_bytes
 
@@ -55,14 +54,14 @@ def of_frozen_weights(entries: Mapping[str, ModuleEntry], frozen: Collection[str
 
 
 def encode_entries(entries: Mapping[str, ModuleEntry]) -> EncodedEntries:
-    """`get_extra_state()` may return anything, and is left out if need be. Any other entry is part of a weight."""
+    """`get_extra_state()` may return anything, which only a save must refuse. Any other entry is part of a weight."""
     encoded = EncodedEntries({}, {}, [])
     refusals: list[Problem] = []
     for key, entry in entries.items():
         tensors: dict[str, torch.Tensor] = {}
         try:
-            encoded.values[key] = nested_values.encode(entry.value, key, tensors)
-        except UnstorableError as error:
+            encoded.values[key] = values.encode(entry.value, key, tensors)
+        except values.UnstorableError as error:
             problems = encoded.left_out if entry.local_key.endswith(EXTRA_STATE) else refusals
             problems.append(Problem(key, str(error)))
         else:
@@ -73,6 +72,14 @@ def encode_entries(entries: Mapping[str, ModuleEntry]) -> EncodedEntries:
             "Its weights would be wrong without them. Save before quantizing, or pass trainable_only=True."
         )
     return encoded
+
+
+def require_all_encoded(encoded: EncodedEntries) -> None:
+    if encoded.left_out:
+        raise CheckpointError(
+            f"What get_extra_state() returns cannot be stored without pickle:{bullets(by_reason(encoded.left_out))}"
+            "Return tensors, arrays, numbers, text and bytes, in lists, tuples and dicts."
+        )
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class EntriesPlan:
 
     @property
     def tensor_keys(self) -> list[str]:
-        return [key for data in self.saved.values() for key in nested_values.tensor_keys(data)]
+        return [key for data in self.saved.values() for key in values.tensor_keys(data)]
 
 
 def plan_entries(live: dict[str, ModuleEntry], checkpoint: Checkpoint) -> EntriesPlan:
@@ -102,6 +109,7 @@ def plan_entries(live: dict[str, ModuleEntry], checkpoint: Checkpoint) -> Entrie
         missing=[key for key in live if key not in stored and key not in left_out],
         unexpected=[key for key in stored if key not in live],
     )
+    values.require_classes(list(plan.saved.values()))
     lost = [key for key in plan.tensor_keys if key not in checkpoint.weights.specs]
     if lost:
         raise CheckpointError(f"{checkpoint.title} lacks {name_list(lost)}. Pass the whole checkpoint.")
@@ -163,7 +171,7 @@ def _decode_beside(entry: ModuleEntry, key: str, data: Any, read_tensor: Callabl
     if entry.local_key.endswith(EXTRA_STATE):
         present = encode_entries({key: entry}).tensors
     devices = {its_key: tensor.device for its_key, tensor in present.items()}
-    return nested_values.decode(data, lambda its_key: read_tensor(its_key).to(devices.get(its_key, "cpu")))
+    return values.decode(data, lambda its_key: read_tensor(its_key).to(devices.get(its_key, "cpu")))
 
 
 def ignored_entries(plan: EntriesPlan, checkpoint: Checkpoint, live: LiveModel) -> list[str]:
@@ -175,7 +183,7 @@ def ignored_entries(plan: EntriesPlan, checkpoint: Checkpoint, live: LiveModel) 
     ignored = []
     for key in entries:
         data = plan.saved[key]
-        keys = nested_values.tensor_keys(data)
+        keys = values.tensor_keys(data)
         is_alike = json.dumps(data) == json.dumps(now.values.get(key))
         if not is_alike or not all(_holds(now.tensors[one], checkpoint.weights.read(one)) for one in keys):
             ignored.append(key)

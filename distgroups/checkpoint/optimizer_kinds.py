@@ -48,5 +48,17 @@ def with_step(state: ParamState, saved_options: Mapping[str, Any]) -> ParamState
     return state.model_copy(update={"fields": {**state.fields, "step": ScalarField(dtype=None, value=step)}})
 
 
+def with_step_of_kind(state: ParamState, saved: OptimizerKind, live: OptimizerKind) -> ParamState:
+    """An optimizer that takes over another's state gets the step count as a number or a tensor, as it keeps its own."""
+    step = state.fields.get("step")
+    if saved == live or not isinstance(step, ScalarField):
+        return state
+    if live.counts_steps_in_int or live.name == "SparseAdam":
+        step = ScalarField(dtype=None, value=int(step.value or 0))
+    elif live.counts_steps_in_tensor:
+        step = ScalarField(dtype=step.dtype or "float32", value=step.value)
+    return state.model_copy(update={"fields": {**state.fields, "step": step}})
+
+
 def _title(kind: OptimizerKind, beside: OptimizerKind) -> str:
     return f"{kind.library}'s {kind.name}" if kind.name == beside.name and kind.library else kind.name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ import torch
 
 from distgroups.backends.dtensor import is_dtensor, is_sharded_unlike
 from distgroups.backends.optimizers.kinds import OptimizerKind
-from distgroups.backends.optimizers.whole import GROUP_FIELD
+from distgroups.backends.optimizers.whole import EXTRA_FIELD, GROUP_FIELD, SHARED_FIELD
 from distgroups.backends.suitability import steps_whole_tensor
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
 from distgroups.catalog.entry import freeze
-from distgroups.checkpoint import nested_state
+from distgroups.checkpoint.format import state_fields, values
 from distgroups.checkpoint.group_options import GroupUpdate
 from distgroups.checkpoint.manifest import (
     ElementwiseField,
@@ -25,12 +25,21 @@ from distgroups.checkpoint.manifest import (
     SavedGroup,
     SavedOptimizer,
     ScalarField,
+    StateField,
     WholeField,
 )
-from distgroups.checkpoint.optimizer_kinds import saved_kind, why_incompatible, with_step
-from distgroups.checkpoint.optimizer_state import NamedParam, require_readable_moments, state_key
-from distgroups.checkpoint.schedule_restore import set_options
+from distgroups.checkpoint.optimizer_additions import AdditionsUpdate, plan_additions
+from distgroups.checkpoint.optimizer_kinds import saved_kind, why_incompatible, with_step, with_step_of_kind
+from distgroups.checkpoint.optimizer_state import (
+    ADDED_PREFIX,
+    NamedParam,
+    piece_of,
+    require_readable_moments,
+    state_key,
+)
+from distgroups.checkpoint.saved_options import set_options
 from distgroups.planning.options import MATRIX_OPTIONS
+from distgroups.sharding.pieces import Piece
 
 
 class StateTensor(NamedTuple):
@@ -61,7 +70,8 @@ class StatePlan:
     group_steps: list[GroupStep]
     fresh: list[str]  # in the optimizer, with no saved state
     dropped: list[str]  # with saved state, and in the optimizer no longer
-    lagging: list[str]  # fresh, but sharing the step count of others that are not
+    additions: list[AdditionsUpdate]
+    lagging: Sequence[str] = ()
 
 
 def plan_state(
@@ -82,7 +92,9 @@ def plan_state(
         if saved_name not in saved.state:
             continue
         state = with_step(saved.state[saved_name], saved_groups[saved_name].options)
-        states[param.name] = state
+        kind = saved_kind(saved_groups[saved_name], state)
+        states[param.name] = with_step_of_kind(state, kind, kinds[param.delegate])
+        values.require_classes([one.tree for one in state.fields.values() if isinstance(one, NestedField)])
         options = ChainMap(restored_options.get(id(param.param_group), {}), param.param_group)
         reason = _why_unfit(param, state, saved_groups[saved_name], kinds[param.delegate], options)
         if reason is not None:
@@ -96,7 +108,9 @@ def plan_state(
     group_counters = _grouped(counted_in_group, lambda param: param.param_group)
     counters = group_counters + _grouped(counted_apart, lambda param: param.for_state.stepped)
     for sharing in counters:
-        refusals += _step_conflicts(sharing, scalars)
+        # Where the optimizer itself counts by group, a tensor that has had no gradient yet had that count before too.
+        counted_before = states if kinds[sharing[0].delegate].counts_steps_in_group else ()
+        refusals += _step_conflicts(sharing, scalars) + _newcomers(sharing, scalars, counted_before)
     if refusals:
         raise CheckpointError(
             f"This optimizer state cannot be moved:{bullets(by_reason(refusals))}Or load without optimizer=."
@@ -110,7 +124,7 @@ def plan_state(
         group_steps=[one for sharing in group_counters for one in _group_step(sharing, scalars)],
         fresh=[param.name for param in params if param.name not in states],
         dropped=[name for name in saved.state if name not in restored],
-        lagging=[name for sharing in counters for name in _lagging(sharing, scalars)],
+        additions=plan_additions(saved, params, saved_names),
     )
 
 
@@ -131,6 +145,8 @@ def _why_unfit(
         then = freeze(saved_group.options.get(option)) or None
         if then != (options.get(option) or None):
             return f"saved with {option}={then}, so its state is that of other matrices; plan it the same way"
+    if not param.is_made_whole and state.fields.keys() & {EXTRA_FIELD, SHARED_FIELD}:
+        return f"saved from a WholeTensorOptimizer, in which each tensor had a {saved.name} of its own; use one again"
     reason = why_incompatible(saved, live, state, options)
     needs_whole_tensor = any(isinstance(described, WholeField) for described in state.fields.values())
     is_whole = param.for_state.is_stepped_elsewhere or steps_whole_tensor(param.optimizer, param.for_state)
@@ -156,10 +172,18 @@ def _step_conflicts(sharing: Sequence[NamedParam], scalars: Mapping[str, dict[st
     return [Problem(name, f"at step {scalars[name].get('step')}, {remedy}") for name in names]
 
 
-def _lagging(sharing: Sequence[NamedParam], scalars: Mapping[str, dict[str, Any]]) -> list[str]:
-    if not any(scalars.get(param.name) for param in sharing):
+def _newcomers(
+    sharing: Sequence[NamedParam], scalars: Mapping[str, dict[str, Any]], counted_before: Collection[str]
+) -> list[Problem]:
+    """With zero moments and a late step count, Adam's first updates are several times too large."""
+    step = next((scalars[param.name]["step"] for param in sharing if scalars.get(param.name, {}).get("step")), None)
+    if step is None:
         return []
-    return [param.name for param in sharing if param.name not in scalars]
+    reason = (
+        f"never stepped, but would start at step {step:g}, as the optimizer keeps one count for the whole group; "
+        'give them a group of their own with a rule, such as where("their.names.*").scale(lr=1.0)'
+    )
+    return [Problem(one.name, reason) for one in sharing if one.name not in scalars and one.name not in counted_before]
 
 
 def _tensors(param: NamedParam, state: ParamState, saved_name: str) -> Iterator[StateTensor]:
@@ -170,25 +194,49 @@ def _tensors(param: NamedParam, state: ParamState, saved_name: str) -> Iterator[
             )
 
 
-def allocate_state(plan: StatePlan) -> None:
-    """Give each stepped tensor zeroed state of the saved kind, with the scalars in place."""
+def restore_state(plan: StatePlan, read_into: Callable[[str, Piece], None]) -> dict[str, dict[str, Any]]:
+    """`read_into` fills a piece of the stored tensor with that key. Returns each parameter's fields, by its name."""
     for param_group, step in plan.group_steps:
         set_options(param_group, {"step": step})
+    tensors_by_name = defaultdict(list)
+    for tensor in plan.tensors:
+        tensors_by_name[tensor.param.name].append(tensor)
+    fields_by_name = {}
     for sharing in plan.sharers:
         param = sharing[0]
         saved_states = (plan.states.get(one.name) for one in sharing)
         saved = next((state for state in saved_states if state is not None and state.fields), None)
-        state = _allocate(param, saved) if saved is not None and param.for_state.keeps_state else {}
-        if param.is_made_whole:
-            param.optimizer.set_whole_state(param.held, state, has_stepped=saved is not None)
-            continue
-        if saved is not None:  # also where the shard is empty
-            set_options(param.param_group, _group_values(saved))
-        state.pop(GROUP_FIELD, None)
-        if state:
-            param.optimizer.inner.state[param.held.stepped].update(state)
-        elif not isinstance(param.delegate, torch.optim.Adagrad):  # which creates its state only once
-            param.optimizer.inner.state.pop(param.held.stepped, None)
+        fields = {}
+        if saved is not None and param.for_state.keeps_state:
+            fields = _allocate(param, saved)
+            for tensor in (tensor for one in sharing for tensor in tensors_by_name[one.name]):
+                read_into(tensor.key, piece_of(tensor.param, fields[tensor.field], tensor.described))
+            fields |= {field: _laid_out_as_saved(param, fields[field], one) for field, one in saved.fields.items()}
+        _install(param, saved, fields)
+        fields_by_name[param.name] = fields
+    return fields_by_name
+
+
+def _laid_out_as_saved(param: NamedParam, value: Any, described: StateField) -> Any:
+    if not isinstance(described, ElementwiseField | WholeField) or described.dim_order is None:
+        return value
+    if len(described.dim_order) != value.ndim or not steps_whole_tensor(param.optimizer, param.for_state):
+        return value
+    return torch.empty_permuted(value.shape, described.dim_order, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def _install(param: NamedParam, saved: ParamState | None, fields: Mapping[str, Any]) -> None:
+    state = state_fields.unflatten({field: one for field, one in fields.items() if not field.startswith(ADDED_PREFIX)})
+    if param.is_made_whole:
+        param.optimizer.set_whole_state(param.held, state, has_stepped=saved is not None)
+        return
+    if saved is not None:  # also where the shard is empty
+        set_options(param.param_group, _group_values(saved))
+    state.pop(GROUP_FIELD, None)
+    if state:
+        param.optimizer.inner.state[param.held.stepped].update(state)
+    elif not isinstance(param.delegate, torch.optim.Adagrad):  # which creates its state only once
+        param.optimizer.inner.state.pop(param.held.stepped, None)
 
 
 def _group_values(saved: ParamState) -> dict[str, Any]:
@@ -199,6 +247,7 @@ def _group_values(saved: ParamState) -> dict[str, Any]:
 
 
 def _allocate(param: NamedParam, saved: ParamState) -> dict[str, Any]:
+    """Zeroed tensors, with the scalars in place."""
     stepped = param.for_state.stepped
     existing = param.state
     fields: dict[str, Any] = {}
@@ -206,7 +255,7 @@ def _allocate(param: NamedParam, saved: ParamState) -> dict[str, Any]:
         if isinstance(described, ScalarField):
             fields[field] = _scalar(param, field, described)
         elif isinstance(described, NestedField):
-            fields[field] = nested_state.Structure(described.tree)
+            fields[field] = state_fields.Structure(described.tree)
         else:
             shape = described.shape if isinstance(described, WholeField) else stepped.shape
             old = existing.get(field)
@@ -217,7 +266,7 @@ def _allocate(param: NamedParam, saved: ParamState) -> dict[str, Any]:
                 fields[field] = stepped.new_zeros(shape, dtype=dtype)
             else:
                 fields[field] = torch.zeros_like(stepped, dtype=dtype)
-    return nested_state.unflatten(fields)
+    return fields
 
 
 def _is_reusable(old: Any, stepped: Any, dtype: torch.dtype) -> bool:
@@ -230,14 +279,10 @@ def _live_dtype(param: NamedParam, saved: ParamState, described: ElementwiseFiel
 
 
 def _scalar(param: NamedParam, field: str, saved: ScalarField) -> Any:
-    kind = OptimizerKind.of(param.delegate)
-    if field == "step" and kind.counts_steps_in_int:
-        return int(saved.value or 0)
-    is_tensor = saved.dtype is not None or (field == "step" and kind.counts_steps_in_tensor)
-    if not is_tensor:
+    if saved.dtype is None:
         return saved.value
     # torch keeps these two on the host unless its kernels need them. Any other number lives beside its parameter.
     is_counter = field.rpartition("/")[2] in ("step", "mu_product")
     is_on_host = is_counter and not (param.param_group.get("fused") or param.param_group.get("capturable"))
     device = "cpu" if is_on_host else param.held.stepped.device
-    return torch.tensor(saved.value, dtype=getattr(torch, saved.dtype or "float32"), device=device)
+    return torch.tensor(saved.value, dtype=getattr(torch, saved.dtype), device=device)

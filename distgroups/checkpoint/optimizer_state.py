@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,26 +13,29 @@ import torch
 from distgroups.backends import OptimizerAdapter, OptimizerParam
 from distgroups.backends.dtensor import is_dtensor
 from distgroups.backends.optimizers.kinds import OptimizerKind
-from distgroups.backends.suitability import steps_whole_tensor, why_not_per_tensor
+from distgroups.backends.suitability import steps_whole_tensor
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
 from distgroups.catalog import Catalog
-from distgroups.checkpoint import nested_state
+from distgroups.checkpoint.format import state_fields
 from distgroups.checkpoint.manifest import (
     ElementwiseField,
     NestedField,
     ParamState,
+    SavedAdditions,
     SavedGroup,
     ScalarField,
     StateField,
     WholeField,
 )
 from distgroups.checkpoint.model_state import ShardedItem
+from distgroups.checkpoint.saved_options import describe_options
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Piece, dtype_name
 from distgroups.sharding.ranks import Ranks
 
 MASTER = "master"
+ADDED_PREFIX = "state_dict()/"  # of the fields that hold a tensor which the optimizer's own state dict adds
 # For a 0-dimensional parameter, shape alone cannot tell these from moments.
 SCALAR_FIELDS = frozenset({"step", "mu_product", "eta", "mu"})
 
@@ -45,6 +49,9 @@ class NamedParam(NamedTuple):
     own_name: str  # in this rank's catalog, which for an expert or a stage may not be the checkpoint's `name`
     # What its state is laid out like: `held`, or else the whole tensor, where that is stepped on an owner.
     for_state: OptimizerParam
+    # Only in a save, from `optimizer_additions`.
+    additions: SavedAdditions | None = None
+    added_fields: Mapping[str, torch.Tensor] = MappingProxyType({})
 
     @property
     def param_group(self) -> dict[str, Any]:
@@ -53,7 +60,7 @@ class NamedParam(NamedTuple):
     @property
     def state(self) -> dict[str, Any]:
         """As flat fields."""
-        return nested_state.flatten(self.optimizer.state_of(self.held))
+        return {**state_fields.flatten(self.optimizer.state_of(self.held)), **self.added_fields}
 
     @property
     def delegate(self) -> torch.optim.Optimizer:
@@ -102,12 +109,14 @@ def describe_groups(optimizers: Sequence[OptimizerAdapter], params: Sequence[Nam
     members = defaultdict(list)
     for param in params:
         members[id(param.param_group)].append(param.name)
+    additions = {id(param.param_group): param.additions for param in params}
     return [
         SavedGroup(
             optimizer_class=type(optimizer.delegate(index)).__name__,
             library=OptimizerKind.of(optimizer.delegate(index)).library,
-            options=_saved_options(optimizer, index),
+            additions=additions.get(id(param_group)),
             names=members[id(param_group)],
+            **describe_options(_saved_options(optimizer, index)),
         )
         for optimizer in optimizers
         for index, param_group in enumerate(optimizer.param_groups)
@@ -115,7 +124,7 @@ def describe_groups(optimizers: Sequence[OptimizerAdapter], params: Sequence[Nam
 
 
 def _saved_options(optimizer: OptimizerAdapter, group_index: int) -> dict[str, Any]:
-    options = optimizer.options(group_index)
+    options = dict(optimizer.param_groups[group_index])
     if optimizer.makes_whole(group_index):  # each tensor has its own count, and the group's is only where they began
         options.pop("step", None)
     return options
@@ -145,8 +154,7 @@ def _merge_descriptions(received: dict[int, dict[str, list[int]]]) -> dict[str, 
 
 
 def _describe_own_state(catalog: Catalog, params: Sequence[NamedParam], ranks: Ranks) -> dict[str, list[int]]:
-    optimizers = dict.fromkeys(param.optimizer for param in params)
-    immovable = [one for optimizer in optimizers for one in _state_of_no_parameter(optimizer)]
+    immovable = []
     numbers_by_state = defaultdict(list)
     numbers = {entry.name: number for number, entry in enumerate(catalog)}
     for param in params:
@@ -174,35 +182,33 @@ def _describe_own_state(catalog: Catalog, params: Sequence[NamedParam], ranks: R
     return numbers_by_state
 
 
-def _state_of_no_parameter(optimizer: OptimizerAdapter) -> Iterator[Problem]:
-    reason = f"kept by {optimizer.class_name} for no one parameter"
-    for key in optimizer.inner.state:
-        if not isinstance(key, torch.Tensor):
-            yield Problem(str(key), reason)
-    for param_group in optimizer.param_groups:
-        for option, value in param_group.items():
-            if isinstance(value, torch.Tensor) and value.numel() > 1:
-                yield Problem(option, reason)
-
-
-def _describe_field(param: NamedParam, field: str, value: Any) -> StateField | None:
+def _describe_field(param: NamedParam, field: Any, value: Any) -> StateField | None:
     """None if it could not be put back under another sharding."""
-    if isinstance(value, bool | int | float | None):
+    if not isinstance(field, str):
+        return None
+    if type(value) in state_fields.NUMBER_TYPES:
         return ScalarField(dtype=None, value=value)
-    # L-BFGS's lists, for one, are about all parameters in their order.
-    if isinstance(value, nested_state.Structure) and why_not_per_tensor(param.delegate) is None:
+    if isinstance(value, state_fields.Structure):
         return NestedField(tree=value.tree)
-    return _describe_tensor(param, field, value) if isinstance(value, torch.Tensor) else None
+    is_dense_tensor = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return _describe_tensor(param, field, value) if is_dense_tensor else None
 
 
 def _describe_tensor(param: NamedParam, field: str, value: torch.Tensor) -> StateField | None:
-    if value.shape == param.for_state.stepped.shape and field not in SCALAR_FIELDS:
-        return ElementwiseField(dtype=dtype_name(value.dtype))
-    if value.ndim == 0:
-        return ScalarField(dtype=dtype_name(value.dtype), value=value.item())
+    dtype = dtype_name(value.dtype)
+    if value.shape == param.for_state.stepped.shape and (value.ndim > 0 or field not in SCALAR_FIELDS):
+        is_like_parameter = dim_order(value) == dim_order(param.held.stepped)  # and will be like the next run's
+        return ElementwiseField(dtype=dtype, dim_order=None if is_like_parameter else dim_order(value))
+    if value.ndim == 0 and not value.is_complex():
+        return ScalarField(dtype=dtype, value=value.item())
     if steps_whole_tensor(param.optimizer, param.for_state):
-        return WholeField(dtype=dtype_name(value.dtype), shape=list(value.shape))
+        return WholeField(dtype=dtype, shape=list(value.shape), dim_order=dim_order(value))
     return None
+
+
+def dim_order(tensor: torch.Tensor) -> list[int] | None:
+    """None for a contiguous tensor, and for one that is sharded."""
+    return None if is_dtensor(tensor) or tensor.is_contiguous() else list(tensor.dim_order())
 
 
 def state_items(
@@ -239,6 +245,10 @@ def state_piece(param: NamedParam, field: str, described: ElementwiseField | Who
     state = param.state
     if field not in state:
         raise CheckpointError(f"{param.name} has {field} on some ranks only. Step the optimizer on every rank.")
+    return piece_of(param, state[field], described)
+
+
+def piece_of(param: NamedParam, tensor: torch.Tensor, described: ElementwiseField | WholeField) -> Piece:
     if isinstance(described, WholeField):
-        return Piece.whole(state[field], param.for_state.stepped_piece().replicas)
-    return param.for_state.piece_in(state[field])
+        return Piece.whole(tensor, param.for_state.stepped_piece().replicas)
+    return param.for_state.piece_in(tensor)

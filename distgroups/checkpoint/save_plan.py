@@ -15,13 +15,13 @@ from torch import nn
 
 from distgroups.backends import LiveModel, open_optimizers, peft_models, transformers_models
 from distgroups.base.errors import CheckpointError, warn
-from distgroups.base.text import Problem, bullets, by_reason
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import extra_data, model_state, module_entries, names, optimizer_state, schedule_records
 from distgroups.checkpoint.adapters import AdapterFiles, plan_adapter
-from distgroups.checkpoint.global_view import GlobalView, SplitView
+from distgroups.checkpoint.global_view import GlobalView
 from distgroups.checkpoint.manifest import FORMAT_VERSION, Manifest, SavedOptimizer, SavedPlan, SavedScheduler
 from distgroups.checkpoint.model_state import ShardedItem
+from distgroups.checkpoint.optimizer_additions import with_additions
 from distgroups.checkpoint.original_format import StoredWeights, plan_writing
 from distgroups.checkpoint.placing import place
 from distgroups.checkpoint.save_records import Records, join_records
@@ -100,16 +100,17 @@ def plan_save(request: SaveRequest, ranks: Ranks) -> SavePlan:
         entries = module_entries.encode_entries(
             {key: live_entries[key] for key in live_entries if key not in frozen_entries}
         )
+        module_entries.require_all_encoded(entries)
 
         parameters = {entry.name: live.parameters[entry.name].tensor for entry in catalog}
         optimizers = open_optimizers(live, request.optimizer)
-        params = global_view.params(optimizer_state.name_params(parameters, optimizers))
+        params = with_additions(global_view.params(optimizer_state.name_params(parameters, optimizers)))
         by_global_name = {global_view.name(name): tensor for name, tensor in parameters.items()}
         live_schedulers = schedule_records.open_schedulers(live, by_global_name, request.scheduler)
         records = Records(
             weights=weights,
             entries=entries.values,
-            entries_left_out=sorted([*frozen_entries, *(problem.name for problem in entries.left_out)]),
+            entries_left_out=sorted(frozen_entries),
             groups=optimizer_state.describe_groups(optimizers, params),
             schedulers=[schedule_records.record(one) for one in live_schedulers],
         )
@@ -120,7 +121,7 @@ def plan_save(request: SaveRequest, ranks: Ranks) -> SavePlan:
     global_view.require_same(arguments, [model_state.describe(weights), members], ranks)
     extra_data.warn_if_ranks_differ(request.extra, ranks)
     with ranks.fail_at_next_collective():  # a warning may be set to raise
-        _warn_of_what_is_left_out(entries.left_out, writes_adapter, global_view, ranks)
+        _warn_if_adapter_is_left_out(writes_adapter, global_view, ranks)
 
     plan = request.plan_or_catalog if isinstance(request.plan_or_catalog, Plan) else None
     records = join_records(records, entries.tensors, plan, global_view, ranks)
@@ -149,16 +150,7 @@ def plan_save(request: SaveRequest, ranks: Ranks) -> SavePlan:
     )
 
 
-def _warn_of_what_is_left_out(
-    entries: list[Problem], wants_adapter: bool, global_view: GlobalView, ranks: Ranks
-) -> None:
-    if isinstance(global_view, SplitView):
-        entries = [problem for problem in entries if global_view.describes(problem.name)]
-    if entries and (ranks.is_first or global_view.is_split):
-        warn(
-            f"What get_extra_state() returns cannot be stored without pickle:{bullets(by_reason(entries))}"
-            "It is not saved. Return tensors, numbers and text, in lists and dicts."
-        )
+def _warn_if_adapter_is_left_out(wants_adapter: bool, global_view: GlobalView, ranks: Ranks) -> None:
     if wants_adapter and global_view.is_split and ranks.is_first:
         warn(
             f"{names.ADAPTER_WEIGHTS} is not written, since no rank has the whole model. "

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint import model_state, nested_values
+from distgroups.checkpoint import model_state
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.global_view import GlobalView, SplitView, in_rank_order
 from distgroups.checkpoint.manifest import PlannedGroup, SavedGroup, SavedPlan, SavedScheduler, SchedulerPart
 from distgroups.checkpoint.model_state import ShardedItem
@@ -41,7 +42,7 @@ def join_records(
         return own._replace(weights=own.weights + model_state.first_ranks_items(entry_tensors, ranks))
     with ranks.fail_at_next_collective():
         entries = {key: data for key, data in own.entries.items() if global_view.describes(key)}
-        in_entries = [_whole_item(key, entry_tensors[key]) for key in nested_values.tensor_keys(list(entries.values()))]
+        in_entries = [_whole_item(key, entry_tensors[key]) for key in values.tensor_keys(list(entries.values()))]
         message = None
         if global_view.speaks_for_share:
             message = {

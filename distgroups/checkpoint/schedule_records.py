@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,10 @@ import torch
 
 from distgroups.backends import LiveModel, open_optimizers
 from distgroups.backends.optimizers import as_list
-from distgroups.backends.scheduler_state import TRANSIENT, is_per_group, is_progress
+from distgroups.backends.scheduler_state import TRANSIENT, is_per_group, is_progress, users_own_attributes
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint import nested_values
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.manifest import SavedScheduler, SchedulerPart
-from distgroups.checkpoint.nested_values import UnstorableError
 
 # Settings that schedulers keep in the optimizer's groups.
 GROUP_SETTINGS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
@@ -74,18 +73,23 @@ def open_schedulers(live: LiveModel, tensors: Mapping[str, torch.Tensor], given:
     return opened
 
 
-def record(live: LiveScheduler) -> SavedScheduler:
+def record(live: LiveScheduler, like: SavedScheduler | None = None) -> SavedScheduler:
+    """To compare it with a saved one, pass that as `like`. What was a setting there then is one here."""
+    settings = {path: part.settings for path, part in ({} if like is None else like.parts).items()}
     return SavedScheduler(
         steps=live.step_count(),
         follows_metric=live.follows_metric,
         members=live.members,
-        parts={path: _record_part(part, path, live) for path, part in live.parts().items()},
+        parts={path: _record_part(part, path, live, settings.get(path, ())) for path, part in live.parts().items()},
     )
 
 
-def _record_part(part: Any, path: str, live: LiveScheduler) -> SchedulerPart:
+def _record_part(part: Any, path: str, live: LiveScheduler, known_settings: Collection[str]) -> SchedulerPart:
     attributes = {name: value for name, value in vars(part).items() if name not in TRANSIENT and not _children(value)}
     progress = {name: value for name, value in attributes.items() if is_progress(part, name, live.follows_metric)}
+    for name in users_own_attributes(part):
+        if name in attributes and name not in known_settings and _is_storable(attributes[name]):
+            progress[name] = attributes[name]
     settings = {name: value for name, value in attributes.items() if name not in progress}
     per_group = [name for name, value in attributes.items() if is_per_group(name, value, len(live.param_groups))]
     if not path:
@@ -93,11 +97,8 @@ def _record_part(part: Any, path: str, live: LiveScheduler) -> SchedulerPart:
             settings[f"each group's {option}"] = [param_group.get(option) for param_group in live.param_groups]
             per_group.append(f"each group's {option}")
     try:
-        tensors: dict[str, torch.Tensor] = {}
-        encoded = {name: nested_values.encode(_as_numbers(one), name, tensors) for name, one in progress.items()}
-        if tensors:
-            raise UnstorableError("it holds tensors")
-    except UnstorableError as error:
+        encoded = {name: values.encode(value) for name, value in progress.items()}
+    except values.UnstorableError as error:
         raise CheckpointError(
             f"The state of this {live.title} cannot be stored: {error}. "
             "Leave scheduler= out, and carry what it needs in extra=."
@@ -126,11 +127,12 @@ def _children(value: Any) -> Sequence[Any]:
     return items if all(is_part) else []
 
 
-def _as_numbers(value: Any) -> Any:
-    """A rate may be kept in a tensor, and a step may be one of NumPy's integers."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    return [_as_numbers(item) for item in value] if isinstance(value, list) else value
+def _is_storable(value: Any) -> bool:
+    try:
+        values.encode(value)
+    except values.UnstorableError:
+        return False
+    return True
 
 
 def is_function(value: Any) -> bool:
@@ -139,7 +141,8 @@ def is_function(value: Any) -> bool:
 
 def _describe(setting: Any, in_object: bool = False) -> Any:
     """JSON that is equal for equal settings. Functions cannot be compared, and count as equal."""
-    setting = _as_numbers(setting)
+    if isinstance(setting, torch.Tensor | np.ndarray | np.generic):
+        setting = setting.tolist()
     if setting is None or isinstance(setting, bool | int | float | str):
         return setting
     if isinstance(setting, Mapping):

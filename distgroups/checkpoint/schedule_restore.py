@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from distgroups.backends.scheduler_state import LAST_RATES
+from distgroups.backends.scheduler_state import LAST_RATES, users_own_attributes
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint import nested_values
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.manifest import SavedScheduler, SchedulerPart
+from distgroups.checkpoint.saved_options import set_options
 from distgroups.checkpoint.schedule_records import GROUP_SETTINGS, INCOMPARABLE, LiveScheduler, is_function, record
 from distgroups.sharding.heartbeat import beat
 
@@ -66,14 +67,6 @@ class ScheduleUpdate(NamedTuple):
             vars(self.live.scheduler)[LAST_RATES] = [rate.clone() if torch.is_tensor(rate) else rate for rate in rates]
 
 
-def set_options(param_group: Options, options: Mapping[str, Any]) -> None:
-    for option, value in options.items():
-        if isinstance(param_group.get(option), torch.Tensor):
-            param_group[option].fill_(value)
-        else:
-            param_group[option] = value
-
-
 def plan_schedules(
     schedulers: Sequence[LiveScheduler],
     saved: Sequence[SavedScheduler],
@@ -115,18 +108,18 @@ def _origins(live: LiveScheduler, saved: SavedScheduler, saved_names: Mapping[st
     ]
 
 
-def _regrouped(values: Sequence[Any], origins: Sequence[set[int]]) -> list[Any]:
+def _regrouped(by_group: Sequence[Any], origins: Sequence[set[int]]) -> list[Any]:
     """A saved list with a value for each group, for the live groups."""
     regrouped = []
     for indices in origins:
-        found = [values[index] for index in indices]
+        found = [by_group[index] for index in indices]
         is_unanimous = bool(found) and all(value == found[0] for value in found)
         regrouped.append(found[0] if is_unanimous else _DISAGREEING)
     return regrouped
 
 
 def _has_saved_settings(live: LiveScheduler, saved: SavedScheduler, origins: Sequence[set[int]]) -> bool:
-    current = record(live).parts
+    current = record(live, like=saved).parts
     if current.keys() != saved.parts.keys():
         return False
     for path, part in live.parts().items():
@@ -139,17 +132,30 @@ def _has_saved_settings(live: LiveScheduler, saved: SavedScheduler, origins: Seq
             return False
         if INCOMPARABLE in json.dumps(then.settings) or _lambdas_differ(part, then, origins):
             return False
+        if _has_unplaced_list(part, then, origins):
+            return False
     return True
+
+
+def _has_unplaced_list(part: Any, saved: SchedulerPart, origins: Sequence[set[int]]) -> bool:
+    """Whether the groups have changed, and the user's own class has a list that may go by them."""
+    if all(indices == {index} for index, indices in enumerate(origins)):
+        return False
+    unknown = set(users_own_attributes(part)) - set(saved.per_group)
+    return any(name in unknown and isinstance(data, list | dict) for name, data in saved.progress.items())
 
 
 def _lambdas_differ(part: Any, saved: SchedulerPart, origins: Sequence[set[int]]) -> bool:
     """A `LambdaLR`'s functions cannot be compared, but the rates that they give at the saved step can."""
-    if not isinstance(part, LambdaLR) or saved.progress["last_epoch"] < 0:  # a SequentialLR has yet to reach it
+    if not isinstance(part, LambdaLR):
         return False
-    saved_rates = _regrouped(saved.progress[LAST_RATES], origins)
+    step = values.decode(saved.progress["last_epoch"])
+    if step < 0:  # a SequentialLR has yet to reach it
+        return False
+    saved_rates = _regrouped(values.decode(saved.progress[LAST_RATES]), origins)
     for base_rate, function, saved_rate in zip(part.base_lrs, part.lr_lambdas, saved_rates, strict=True):
         try:
-            rate = float(base_rate * function(saved.progress["last_epoch"]))
+            rate = float(base_rate * function(step))
         except Exception:  # stepping forward will meet it again, and say so
             return True
         if saved_rate is _DISAGREEING or not math.isclose(rate, saved_rate, rel_tol=1e-6):
@@ -181,17 +187,13 @@ def _take_progress(
 
 def _saved_progress(part: Any, saved: SchedulerPart, origins: Sequence[set[int]]) -> Iterator[tuple[str, Any]]:
     for name, data in saved.progress.items():
-        value = nested_values.decode(data, _no_tensors)
+        value = values.decode(data)
         if name in saved.per_group:
             value = _regrouped(value, origins)
             for index in range(len(value)):
                 if value[index] is _DISAGREEING:  # a new group keeps what it has
                     value[index] = getattr(part, name)[index]
         yield name, value
-
-
-def _no_tensors(key: str) -> torch.Tensor:
-    raise CheckpointError(f"The scheduler's {key} is a tensor, which was not saved.")
 
 
 def _step_forward(pairs: Sequence[_Pair]) -> list[ScheduleUpdate]:

@@ -20,8 +20,8 @@ from distgroups.checkpoint.manifest import (
     WholeField,
 )
 from distgroups.checkpoint.optimizer_kinds import OptimizerKind
-from distgroups.checkpoint.optimizer_restore import StatePlan, allocate_state, plan_state
-from distgroups.checkpoint.optimizer_state import state_key, state_piece
+from distgroups.checkpoint.optimizer_restore import StatePlan, plan_state, restore_state
+from distgroups.checkpoint.optimizer_state import state_key
 from distgroups.checkpoint.schedule_records import open_schedulers
 from distgroups.checkpoint.schedule_restore import ScheduleUpdate, plan_schedules
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -48,10 +48,7 @@ class TorchStateRestore(NamedTuple):
 
     @torch.no_grad()
     def apply(self) -> None:
-        allocate_state(self.state)
-        for tensor in self.state.tensors:
-            if tensor.param.for_state.keeps_state:
-                self.tensors[tensor.key].read_into(state_piece(tensor.param, tensor.field, tensor.described))
+        restore_state(self.state, lambda key, piece: self.tensors[key].read_into(piece))
         for update in self.schedule_updates:
             update.apply()
             update.report_current_rates()

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from distgroups.backends.dtensor import local_tensor
@@ -16,8 +17,7 @@ from distgroups.base.patches import Patches
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.ranks import this_rank
 
-_MEMBER_KEYS = ("params", "param_names")
-_NOT_DATA: Any = object()
+MEMBER_KEYS = ("params", "param_names")
 
 
 class OptimizerParam(NamedTuple):
@@ -175,16 +175,20 @@ class OptimizerAdapter(ABC):
     def options(self, group_index: int) -> dict[str, Any]:
         """A group's current options as plain data. Its members, and anything that is not data, are left out."""
         param_group = self.param_groups[group_index]
-        options = {key: _as_data(value) for key, value in param_group.items() if key not in _MEMBER_KEYS}
-        return {key: value for key, value in options.items() if value is not _NOT_DATA}
+        options = {key: as_numbers(value) for key, value in param_group.items() if key not in MEMBER_KEYS}
+        return {key: value for key, value in options.items() if _is_plain(value)}
 
 
-def _as_data(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.numel() == 1 else _NOT_DATA
-    if isinstance(value, list | tuple):
-        parts = tuple(_as_data(part) for part in value)
-        return _NOT_DATA if _NOT_DATA in parts else parts
-    if isinstance(value, bool | int | float | str | None):
-        return value
-    return _NOT_DATA
+def as_numbers(value: Any) -> Any:
+    """For comparing: NumPy's values and tensors of one element become Python's, and lists become tuples."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(as_numbers, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, bool | int | float | str | None)
+    )

@@ -19,6 +19,8 @@ from distgroups.sharding.ranks import this_rank
 
 # Beside the fields that its optimizer keeps for it, a whole tensor's state may have these.
 GROUP_FIELD = "param_group"  # what the optimizer has written into its group, such as a step count
+SHARED_FIELD = "shared_state"  # what the optimizer keeps in its state under a name, and not for a parameter
+EXTRA_FIELD = "extra_state"  # what its own `state_dict` adds to torch's
 MATRICES_FIELD = "matrices"  # in place of those fields, a list with the fields of each matrix of a fused tensor
 # On every other rank the state is this one field. So a state dict shows what it lacks, whatever stores it.
 OWNER_FIELD = "kept_on_rank"

@@ -18,9 +18,10 @@ from distgroups.base.errors import warn
 from distgroups.base.text import name_ranks
 from distgroups.checkpoint import optimizer_state, schedule_records
 from distgroups.checkpoint.copies import compare_copies
+from distgroups.checkpoint.format.state_fields import Structure
 from distgroups.checkpoint.manifest import ElementwiseField, ScalarField, WholeField
 from distgroups.checkpoint.model_state import ShardedItem
-from distgroups.checkpoint.nested_state import Structure
+from distgroups.checkpoint.optimizer_additions import with_additions
 from distgroups.checkpoint.optimizer_state import MASTER, state_key
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.running.replica_samples import Sample, Verdict, compare_samples, take_sample
@@ -84,7 +85,8 @@ class _Job:
         names = (entry.name for entry in catalog_of(request.plan_or_catalog))
         self.parameters = {name: self.refs[name].tensor for name in names if name in self.refs}
         self.optimizers = open_optimizers(self.live, request.optimizer)
-        self.params = {param.name: param for param in optimizer_state.name_params(self.parameters, self.optimizers)}
+        params = with_additions(optimizer_state.name_params(self.parameters, self.optimizers))
+        self.params = {param.name: param for param in params}
         self.states = {name: param.state for name, param in self.params.items()}
 
     def outline(self) -> list[Any]:
@@ -141,7 +143,7 @@ class _Job:
 
 def _kind_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return (value.shape, value.dtype)
+        return (value.shape, value.dtype, value.layout == torch.strided and value.stride())
     return value if isinstance(value, Structure) else type(value)
 
 

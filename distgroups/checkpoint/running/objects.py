@@ -14,8 +14,7 @@ from distgroups.backends.dtensor import is_dtensor
 from distgroups.backends.loss_scales import loss_scales
 from distgroups.base.errors import CheckpointError, ConfigError, warn
 from distgroups.catalog import Catalog
-from distgroups.checkpoint import nested_values
-from distgroups.checkpoint.nested_values import UnstorableError
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.running.random_state import GeneratorState, RandomState
 from distgroups.checkpoint.running.run_manifest import OWN, SHARDED
 from distgroups.sharding.pieces import Piece
@@ -118,8 +117,8 @@ def _encode(name: str, state: Any) -> EncodedObject:
     sharded = sharded_tensors(name, state)
     tensors: dict[str, torch.Tensor] = {}
     try:
-        value = nested_values.encode(state, OWN + name, tensors, {id(tensor): key for key, tensor in sharded.items()})
-    except UnstorableError as error:
+        value = values.encode(state, OWN + name, tensors, {id(tensor): key for key, tensor in sharded.items()})
+    except values.UnstorableError as error:
         raise CheckpointError(
             f"The state_dict() of {name} cannot be stored without pickle: {error}. "
             "Return tensors, arrays, numbers, text and bytes, in lists, tuples and dicts."

@@ -9,8 +9,8 @@ import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint import nested_values
 from distgroups.checkpoint.digests import Contribution, StoredRegion, add_up, stored_checksums, stored_digests
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.running.objects import Kept, RunObjects, pieces_of, sharded_tensors
 from distgroups.checkpoint.running.rank_files import RankFiles
 from distgroups.checkpoint.running.run_manifest import SHARDED, OwnRecord
@@ -73,7 +73,8 @@ class OwnState:
     def _take(self, record: OwnRecord, number: int, names: set[str]) -> None:
         for name, value in record.objects.items():
             if name in names:
-                self._check([key for key in nested_values.tensor_keys(value) if key in record.digests], record, number)
+                values.require_classes(value)
+                self._check([key for key in values.tensor_keys(value) if key in record.digests], record, number)
                 self._stored[name] = _Stored(value, self._files.file(number), record.on_device)
 
     def _check(self, keys: Iterable[str], record: OwnRecord, number: int) -> None:
@@ -84,7 +85,7 @@ class OwnState:
 
     def _check_sharded(self, name: str, ranks: Ranks) -> list[Contribution]:
         """The object's present state says how each of its DTensors is to be sharded now."""
-        keys = [key for key in nested_values.tensor_keys(self._stored[name].value) if key.startswith(SHARDED)]
+        keys = [key for key in values.tensor_keys(self._stored[name].value) if key.startswith(SHARDED)]
         if not keys:
             return []
         whole = self._files.source("")
@@ -112,9 +113,9 @@ class OwnState:
         for key, piece in pieces_of(tensors).items():
             whole.read_into(key, piece)
         on_device = set(stored.on_device)
-        for key in set(nested_values.tensor_keys(stored.value)) - tensors.keys():
+        for key in set(values.tensor_keys(stored.value)) - tensors.keys():
             tensors[key] = stored.file.read(key).to(self._objects.device if key in on_device else None)
-        state = nested_values.decode(stored.value, tensors.__getitem__)
+        state = values.decode(stored.value, tensors.__getitem__)
         try:
             kept.target.load_state_dict(state)
         except Exception as error:
