@@ -114,7 +114,7 @@ def test_a_version_1_checkpoint_is_checked_with_its_own_digests_and_can_be_repla
     with pytest.raises(dg.CheckpointError, match="do not match the digests"):
         dg.load(dg.Catalog.of(model), model, folder)
     dg.save(dg.Catalog.of(model), model, folder)
-    assert [json.loads(path.read_bytes())["version"] for path in folder.glob("*/*")] == [2]
+    assert [json.loads(path.read_bytes())["version"] for path in folder.glob("*/*")] == [3]
 
 
 @pytest.mark.parametrize(("options", "lr"), [("auto", 0.05), ("optimizer", 0.09)])

@@ -14,7 +14,7 @@ from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.state_fields import upgrade_tree
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 SAVE_ID = re.compile(r"[0-9a-f]{12}")
 # From version 2 a manifest ends with the SHA-256 of all that comes before this.
 _SEAL = re.compile(rb', "sha256": "([0-9a-f]{64})"}\s*$')

@@ -16,7 +16,7 @@ from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.running.model_reader import ModelReader, ModelState, Scalars
 from distgroups.checkpoint.running.objects import EncodedObject, RunObjects
 from distgroups.checkpoint.running.replica_samples import Sample, Verdict, compare_samples
-from distgroups.checkpoint.running.run_manifest import WEIGHTS, model_prefix, step_folder
+from distgroups.checkpoint.running.run_manifest import WEIGHTS, model_prefix
 from distgroups.checkpoint.running.shares import Share, choose_shares
 from distgroups.checkpoint.running.steps import CONFIG_FILES
 from distgroups.checkpoint.save_plan import SavePlan, SaveRequest, config_files
@@ -83,7 +83,7 @@ class Snapshots:
         message = [step, list(self._other_readers), None if contents is None else contents.samples]
         agreement = _Agreement(*ranks.reduce(message, _agree))
         if self._disk is None:
-            self._disk = find_disk(self._root.subfolder(step_folder(step, agreement.save_id)), ranks)
+            self._disk = find_disk(self._root, ranks)
         verdicts = [Verdict(*fields) for fields in agreement.verdicts or ()]
         if contents is None or verdicts != [one.verdict for one in (self._reader, *self._other_readers.values())]:
             state = self._reader.plan_and_read(self._disk, ranks)
