@@ -79,7 +79,8 @@ def test_a_pickled_plan():
 
 def test_a_saved_model_with_a_tagged_parameter():
     model = torch.load(SAMPLES / "pickles" / "model.pt", weights_only=False)
-    assert type(model[0].weight) is dg.Parameter and model[2].weight is model[0].weight
+    assert type(model[0].weight) is dg.Parameter
+    assert model[2].weight is model[0].weight
     assert model[0].weight.tags == {"mup_type": "weight"}
     assert torch.equal(model[0].weight, torch.arange(15.0).view(5, 3))
 
@@ -103,8 +104,10 @@ def test_version_1_has_no_extra_state_and_only_the_schedulers_step(steps, option
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     with pytest.warns(dg.DistgroupsWarning):
         result = dg.load(plan, model, SAMPLES / "cosine_ended", optimizer, scheduler=scheduler, options=options)
-    assert result.missing == ("0._extra_state",) and model[0].weight.item() == pytest.approx(2, abs=0.01)
-    assert scheduler.last_epoch == 10 and scheduler.get_last_lr() == pytest.approx([lr])
+    assert result.missing == ("0._extra_state",)
+    assert model[0].weight.item() == pytest.approx(2, abs=0.01)
+    assert scheduler.last_epoch == 10
+    assert scheduler.get_last_lr() == pytest.approx([lr])
 
 
 def test_a_version_1_checkpoint_is_checked_with_its_own_digests_and_can_be_replaced(tmp_path):

@@ -234,7 +234,9 @@ def _install(param: NamedParam, saved: ParamState | None, fields: Mapping[str, A
         set_options(param.param_group, _group_values(saved))
     state.pop(GROUP_FIELD, None)
     if state:
-        param.optimizer.inner.state[param.held.stepped].update(state)
+        live_state = param.optimizer.inner.state[param.held.stepped]
+        live_state.clear()
+        live_state.update(state)
     elif not isinstance(param.delegate, torch.optim.Adagrad):  # which creates its state only once
         param.optimizer.inner.state.pop(param.held.stepped, None)
 

@@ -24,8 +24,8 @@ CLASSES = {
     for name, cls in vars(package).items()
     if inspect.isclass(cls) and issubclass(cls, torch.optim.Optimizer) and cls.__name__ != "Optimizer"
 }
-# The first two keep objects, which only pickle could store. The last steps copies, which have no names.
-REFUSED = {"Conda": "of Conda", "ScalableShampoo": "of ScalableShampoo", "SafeFP16Optimizer": "not this model's"}
+# The first two keep objects, which only pickle could store. The last has no groups.
+REFUSED = {"Conda": "of Conda", "ScalableShampoo": "of ScalableShampoo", "SafeFP16Optimizer": "with param_groups"}
 # These need a process group, or step during the backward pass.
 NOT_RUN = {"DeMo", "DistributedMuon", "LOMO", "AdaLOMO"}
 WRAPPERS = {"Lookahead", "OrthoGrad", "PCGrad", "SafeFP16Optimizer", "ScheduleFreeWrapper"}
@@ -44,7 +44,7 @@ def build(cls, model, groups):
         "AdamMini": lambda: cls(model, lr=0.01, num_embeds=4, num_heads=2),
         "AdaShift": lambda: cls(groups, keep_num=2),
         "LBFGS": lambda: cls(groups, max_iter=2),
-        "SaRA": lambda: cls(groups, threshold=0.3),
+        "SaRA": lambda: cls(groups, lr=0.01, threshold=0.3),
         "TRAC": lambda: cls(adamw(groups), s_prev=0.1),
         "BSAM": lambda: cls(groups, num_data=10),
         "GSAM": lambda: cls(groups, adamw(groups), model, ConstantRho()),
@@ -155,7 +155,7 @@ def test_it_resumes_as_through_its_own_state_dict(name, tmp_path):
 @pytest.mark.parametrize("through", [through_save, through_a_second_save_of_a_run])
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_the_others_are_refused_at_the_save(name, through, tmp_path):
-    with pytest.raises(dg.CheckpointError, match=REFUSED[name]):
+    with pytest.raises(dg.DistgroupsError, match=REFUSED[name]):
         through(lambda seed: Training(getattr(pytorch_optimizer, name), seed), tmp_path)
     assert list(tmp_path.rglob("*.safetensors")) == []
 
@@ -196,7 +196,29 @@ def test_what_a_hook_adds_to_the_state_dict(tmp_path):
 
 
 def lookahead(groups):
-    return pytorch_optimizer.Lookahead(models.adamw(groups), k=2, foreach=False)
+    return pytorch_optimizer.Lookahead(models.adamw(groups), k=2)
+
+
+class Averaging(torch.optim.AdamW):
+    """Like Lookahead, which cannot step DTensors. It keeps its slow weights in a list."""
+
+    def __init__(self, groups):
+        super().__init__(groups, eps=1e-5)
+        self.fast = [param for group in self.param_groups for param in group["params"]]
+        self.slow = [param.detach().clone() for param in self.fast]
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for fast, slow in zip(self.fast, self.slow, strict=True):
+            fast.copy_((fast + slow.lerp_(fast, 0.3)) / 2)
+
+    def state_dict(self):
+        return {"inner": super().state_dict(), "slow": self.slow}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+        self.slow = state["slow"]
 
 
 class Warming(torch.optim.AdamW):
@@ -249,7 +271,7 @@ def resume_beside_unbroken(backend, make, folder):
     ("backend", "make"),
     [
         ("ddp", pytorch_optimizer.Magma),
-        ("fsdp2", lookahead),
+        ("fsdp2", Averaging),
         ("fsdp1", Warming),
         ("zero2", Warming),
         ("zero3", Warming),
@@ -260,7 +282,7 @@ def test_on_ranks(backend, make, tmp_path):
 
 
 def train_a_leg(backend, folder):
-    job = Job(backend, optimizer=lookahead)
+    job = Job(backend, optimizer=Averaging)
     with dg.Checkpoints(folder, job.plan, job.model, job.optimizer) as run:
         job.steps = run.resume()
         run.save(job.train(3).steps)
@@ -268,7 +290,7 @@ def train_a_leg(backend, folder):
 
 
 def refused(backend, folder, is_saving):
-    job = Job(backend, optimizer=lookahead).train(1)
+    job = Job(backend, optimizer=Averaging)
     with pytest.raises(dg.CheckpointError) as caught:
         (dg.save if is_saving else dg.load)(job.plan, job.model, folder, job.optimizer)
     return str(caught.value)
@@ -277,7 +299,7 @@ def refused(backend, folder, is_saving):
 @pytest.mark.slow
 def test_a_wrappers_state_moves_from_ddp_to_fsdp2_but_not_to_flat_shards(tmp_path):
     model = models.tiny()
-    optimizer = lookahead(models.groups_by_hand(model))
+    optimizer = Averaging(models.groups_by_hand(model))
     for step in range(6):
         model(models.batch(step)).backward()
         optimizer.step()
@@ -310,7 +332,10 @@ def test_only_named_numbers_go_to_other_groups(make, is_refused, tmp_path):
     before = dg.digest(plan, model)
     with pytest.raises(dg.CheckpointError, match="order have changed") if is_refused else contextlib.nullcontext():
         dg.load(plan, model, tmp_path, optimizer)
-    assert dg.digest(plan, model) == before if is_refused else optimizer.total_step == 1
+    if is_refused:
+        assert dg.digest(plan, model) == before
+    else:
+        assert optimizer.total_step == 1
 
 
 def test_a_changed_plan_wins_over_the_options_inside_a_wrappers_state_dict(tmp_path):

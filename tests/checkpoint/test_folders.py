@@ -144,7 +144,7 @@ def test_after_a_damaged_manifest_the_advice_works_and_so_does_the_next_save(dam
 
 def test_a_later_releases_checkpoint_is_not_replaced(tmp_path):
     save_seed(0, tmp_path)
-    manifest_of(tmp_path).write_text('{"version": 3}')
+    manifest_of(tmp_path).write_text('{"version": 99}')
     before = contents(tmp_path)
     with pytest.raises(dg.CheckpointError, match="Upgrade"):
         save_seed(1, tmp_path)

@@ -237,7 +237,7 @@ DAMAGE = {
     "do not match the digests": edit("model-*", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
     "exp_avg_sq in": edit("*/optimizer-*", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
     "manifest.json is missing": lambda folder: next(folder.glob("*/manifest.json")).unlink(),
-    "Upgrade distgroups": edit("*/manifest.json", lambda data: b'{"version": 3}'),
+    "Upgrade distgroups": edit("*/manifest.json", lambda data: b'{"version": 99}'),
     "its own checksum": edit("*/manifest.json", lambda data: data.replace(b'"lr": 0.01', b'"lr": 0.02', 1)),
 }
 
@@ -253,7 +253,8 @@ def load_damaged(backend, root):
         dist.barrier()
         with pytest.raises(dg.CheckpointError) as caught:
             dg.load(job.plan, job.model, folder, None if (folder / "model.safetensors").exists() else job.optimizer)
-        assert dg.digest(job.catalog, job.model, version=2) == before and not job.client.state
+        assert dg.digest(job.catalog, job.model, version=2) == before
+        assert not job.client.state
         messages.append(str(caught.value))
     return messages
 
@@ -287,7 +288,8 @@ def test_a_shared_buffer_that_a_cast_split_is_loaded_into_both_copies(tmp_path):
         module.register_buffer("scale", shared)
     catalog = dg.Catalog.of(model)
     dg.update(catalog, model.bfloat16(), {"0.scale": torch.full((1,), 5.0)}, strict=False)
-    assert model[0].scale is not model[1].scale and model[0].scale == model[1].scale == 5
+    assert model[0].scale is not model[1].scale
+    assert model[0].scale == model[1].scale == 5
     model[1].scale += 1
     with pytest.raises(dg.CheckpointError, match="copies now differ"):
         dg.save(catalog, model, tmp_path)
@@ -323,7 +325,9 @@ def noisy(folder):
 @ranks.on_both_stores
 def test_long_operations_show_progress_on_rank_0_alone(tmp_path):
     first, second = ranks.run(2, noisy, tmp_path)
-    assert "saving" in first and "loading" in first and "%" in first
+    assert "saving" in first
+    assert "loading" in first
+    assert "%" in first
     assert second == ""
 
 

@@ -102,7 +102,8 @@ def test_reordered_and_regrouped_parameters_keep_their_state(target, tmp_path):
 
 
 def unfrozen_apart(model):
-    return models.plan_of(model, dg.where(layer=0).set(amsgrad=False))
+    """As the refusal advises."""
+    return models.plan_of(model, dg.where("blocks.0.*").scale(lr=1.0))
 
 
 @pytest.mark.slow
@@ -121,11 +122,14 @@ def test_newly_unfrozen_parameters_start_fresh_and_are_listed(tmp_path):
         assert set(result.fresh) == {name for name in weights if name.startswith("blocks.0.")}
         assert models.distance(weights, dict(model.named_parameters())) < 5e-6
         assert said == []
-    assert "step count" in ranks.run(2, second_half, "zero2", tmp_path)[0][2][0]
+    message = ranks.same(ranks.run(2, refused, "zero2", tmp_path))
+    assert "blocks.0.gain" in message
+    assert "would start at step 3" in message
 
     dg.save(models.plan_of(model), model, tmp_path, optimizer)
     message = ranks.same(ranks.run(2, refused, "zero2", tmp_path))
-    assert "blocks.0.gain" in message and "one count for the whole group" in message
+    assert "blocks.0.gain" in message
+    assert "one count for the whole group" in message
 
 
 def refused(backend, folder, **kwargs):
@@ -174,7 +178,8 @@ def test_state_that_cannot_move_is_refused_by_name(tmp_path):
     plan, model, optimizer = trained(torch.optim.Adafactor)
     dg.save(plan, model, tmp_path, optimizer)
     message = ranks.same(ranks.run(2, refused, "fsdp2", tmp_path, optimizer=torch.optim.Adafactor))
-    assert "embed.weight" in message and "whole tensor" in message
+    assert "embed.weight" in message
+    assert "whole tensor" in message
     with pytest.raises(dg.CheckpointError, match="saved from Adafactor, but now in AdamW"):
         dg.load(plan, model, tmp_path, models.adamw(plan.groups(model)))
     dg.save(plan, model, tmp_path)
@@ -226,11 +231,12 @@ def test_an_lr_changed_by_hand_under_a_scheduler_is_restored(tmp_path):
     assert optimizer.param_groups[2]["lr"] == 1e-5
 
 
-def test_state_of_no_one_parameter_is_refused(tmp_path):
+def test_a_load_takes_away_the_state_that_came_after_the_save(tmp_path):
     plan, model, optimizer = trained()
-    optimizer.state["k"] = torch.ones(1)
-    with pytest.raises(dg.CheckpointError, match="k: kept by AdamW"):
-        dg.save(plan, model, tmp_path, optimizer)
+    dg.save(plan, model, tmp_path, optimizer)
+    optimizer.state[model.embed.weight]["later"] = 1
+    dg.load(plan, model, tmp_path, optimizer)
+    assert set(optimizer.state[model.embed.weight]) == {"step", "exp_avg", "exp_avg_sq"}
 
 
 class Uncounted:

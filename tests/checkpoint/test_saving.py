@@ -214,10 +214,10 @@ def test_one_pipeline_stage_does_not_replace_anothers_save(tmp_path):
     assert "its own folder" in ranks.run(2, stages_in_turn, tmp_path)[1]
 
 
-@pytest.mark.parametrize("extra", [{"a": torch.ones(1)}, {1: 2}, {"a": (1, 2)}])
+@pytest.mark.parametrize("extra", [{"a": torch.ones(5000)}, {"a": object()}, [1]])
 def test_extra_data_that_would_not_come_back_is_refused(extra, tmp_path):
     model = models.tiny()
-    with pytest.raises(dg.CheckpointError, match="plain JSON"):
+    with pytest.raises(dg.CheckpointError, match="extra "):
         dg.save(dg.Catalog.of(model), model, tmp_path, extra=extra)
 
 

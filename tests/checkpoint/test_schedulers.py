@@ -141,7 +141,8 @@ def test_a_lambda_schedule_jumps_even_if_it_has_changed(tmp_path):
     resumed = Run(lambda o: lr_scheduler.LambdaLR(o, lambda step: calls.append(step) or 1 - step / 4e6))
     with pytest.warns(dg.DistgroupsWarning):
         resumed.load(tmp_path)
-    assert resumed.scheduler.get_last_lr() == pytest.approx([0.00375, 0.0075, 0.0075]) and len(calls) < 20
+    assert resumed.scheduler.get_last_lr() == pytest.approx([0.00375, 0.0075, 0.0075])
+    assert len(calls) < 20
 
 
 def test_a_schedule_that_ends_before_the_saved_step_changes_nothing(tmp_path):
@@ -190,7 +191,8 @@ def test_a_rate_in_a_tensor_stays_that_tensor(tmp_path):
     unbroken, resumed = saved_at(10, in_tensors, tmp_path), Run(in_tensors)
     rate = resumed.optimizer.param_groups[0]["lr"]
     resumed.load(tmp_path)
-    assert resumed.advance(range(3)) == unbroken.advance(range(3)) and resumed.optimizer.param_groups[0]["lr"] is rate
+    assert resumed.advance(range(3)) == unbroken.advance(range(3))
+    assert resumed.optimizer.param_groups[0]["lr"] is rate
 
 
 class Several(list):

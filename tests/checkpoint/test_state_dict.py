@@ -319,7 +319,7 @@ def test_a_state_dict_that_takes_no_arguments_is_no_obstacle(tmp_path):
 
 def test_a_subclass_in_extra_state_is_not_turned_into_its_parent(tmp_path):
     model = Stateful(torch.ones(1).max(0))
-    with pytest.warns(dg.DistgroupsWarning, match="cannot be stored without pickle"):
+    with pytest.raises(dg.CheckpointError, match="cannot be stored without pickle"):
         dg.save(dg.Catalog.of(model), model, tmp_path)
 
 

@@ -144,7 +144,8 @@ def test_with_master_weights_and_a_loss_scale_that_moves(backend, tmp_path):
     fp16 = {"enabled": True, "initial_scale_power": 15, "loss_scale_window": 3, "hysteresis": 1}
     config = jobs.zero_config(int(backend[4])) | {"fp16": fp16}
     steps, skipped, scale = assert_resumes_exactly(backend, tmp_path, config=config)
-    assert steps == STEPS > skipped > 0 and scale < 2**15
+    assert steps == STEPS > skipped > 0
+    assert scale < 2**15
 
 
 def resumed_on_other_ranks(backend, root):
@@ -152,10 +153,12 @@ def resumed_on_other_ranks(backend, root):
     random_before = torch.get_rng_state()
     with our_warnings() as said, training.checkpoints(root) as run:
         assert run.resume() == SAVED_AT
-    assert torch.equal(torch.get_rng_state(), random_before) and len(training.losses.value) == 0
+    assert torch.equal(torch.get_rng_state(), random_before)
+    assert len(training.losses.value) == 0
     job = training.job
     assert dg.digest(job.plan, job.model, version=2) == dg.digest(job.plan, root, version=2)
-    assert job.scheduler.last_epoch == SAVED_AT and dg.verify(job.plan, job.model, job.optimizer).ok
+    assert job.scheduler.last_epoch == SAVED_AT
+    assert dg.verify(job.plan, job.model, job.optimizer).ok
     return said
 
 
@@ -164,9 +167,11 @@ def resumed_on_other_ranks(backend, root):
 def test_on_another_rank_count_it_says_what_could_not_carry_over(source, target, tmp_path):
     kill_a_run(source, tmp_path)
     (said,), unsaid = ranks.run(2, resumed_on_other_ranks, target, tmp_path)
-    assert unsaid == [] and "saved by 3 ranks and is resumed by 2" in said
+    assert unsaid == []
+    assert "saved by 3 ranks and is resumed by 2" in said
     assert all(lost in said for lost in ("state['loader']", "state['losses']", "the random state"))
-    assert "ema" not in said and "DeepSpeed" not in said
+    assert "ema" not in said
+    assert "DeepSpeed" not in said
 
 
 def halfway(backend, folder):

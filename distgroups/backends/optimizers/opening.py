@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from distgroups.backends.optimizers.adapter import OptimizerAdapter
 from distgroups.backends.optimizers.deepspeed import adapt_deepspeed_optimizer
-from distgroups.backends.optimizers.plain import TorchOptimizer, contained_optimizers
+from distgroups.backends.optimizers.plain import TorchOptimizer, contained_optimizers, is_optimizer
 from distgroups.backends.optimizers.whole import Delegating, LabelPart, WholeTensorAdapter
 from distgroups.backends.optimizers.zero_redundancy import adapt_zero_redundancy
 from distgroups.backends.plain import FABRIC
@@ -62,9 +60,11 @@ def open_as_backend_steps(live: LiveModel, optimizer: Any) -> OptimizerAdapter:
         return deepspeed_adapter
     if isinstance(optimizer, imported_class("torch.distributed.optim", "ZeroRedundancyOptimizer")):
         return adapt_zero_redundancy(optimizer, live)
-    if isinstance(optimizer, torch.optim.Optimizer):
+    if is_optimizer(optimizer):
         return TorchOptimizer(optimizer, live)
-    raise ConfigError(f"Expected an optimizer, got {type(optimizer).__name__}.")
+    raise ConfigError(
+        f"Expected an optimizer, got {type(optimizer).__name__}. It must be a torch.optim.Optimizer with param_groups."
+    )
 
 
 def _own_optimizers(live: LiveModel) -> list[OptimizerAdapter]:

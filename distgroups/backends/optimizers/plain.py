@@ -16,9 +16,14 @@ if TYPE_CHECKING:
     from distgroups.backends.live import LiveModel
 
 
+def is_optimizer(value: Any) -> bool:
+    """Some wrappers inherit from torch's class, and have no groups all the same."""
+    return isinstance(value, torch.optim.Optimizer) and hasattr(value, "param_groups")
+
+
 def contained_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
     """Those that it steps, if it is only a container for them, as torchtitan's is. Its own groups then have no rate."""
-    if not isinstance(optimizer, torch.optim.Optimizer) or any("lr" in one for one in optimizer.param_groups):
+    if not is_optimizer(optimizer) or any("lr" in one for one in optimizer.param_groups):
         return []
     found = []
     for value in vars(optimizer).values():
