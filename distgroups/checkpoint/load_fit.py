@@ -11,10 +11,10 @@ from distgroups.backends import LiveModel, TensorRef, module_state
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason, name_list, suggest
 from distgroups.catalog import Catalog
-from distgroups.checkpoint.foreign import misfit_remedy
 from distgroups.checkpoint.keys import KeyMatch
 from distgroups.checkpoint.module_entries import EntriesPlan
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.pretrained import misfit_remedy
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.tensor_files import TensorSpec
 
 

@@ -28,8 +28,8 @@ from distgroups.checkpoint.load_plan import (
 )
 from distgroups.checkpoint.optimizer_restore import restore_state
 from distgroups.checkpoint.progress import Progress
-from distgroups.checkpoint.reading import Checkpoint, Paths
-from distgroups.checkpoint.sources import MemorySource, Source
+from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
+from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan
 from distgroups.sharding.agreement import agree_by_key
 from distgroups.sharding.layout import Layout, resolve_layout
@@ -157,7 +157,7 @@ def update(
     with ranks.fail_at_next_collective(long_running=True):
         keys = tensors.keys() if isinstance(tensors, Mapping) else ()
         destination = Destination.of(catalog, model, None, layout, ranks, keys)
-        source = MemorySource(tensors, targets=[piece.data for piece in destination.pieces.values()])
+        source = Source.given(tensors, targets=[piece.data for piece in destination.pieces.values()])
         plan = plan_weights(destination, Checkpoint.of(source), strict)
     return apply_load(_check(plan, True, ranks), ranks)
 

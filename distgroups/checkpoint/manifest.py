@@ -186,7 +186,7 @@ class SealedRecord(Record):
                 )
             if fields["version"] == 1:
                 fields["schedulers"] = [{"steps": steps} for steps in fields["schedulers"]]
-            return cls.model_validate(fields, context={"path": path})
+            return cls.model_validate(fields)
         except NewerFormatError:
             raise
         except pydantic.ValidationError as error:
@@ -212,7 +212,7 @@ class Manifest(SealedRecord):
     optimizer_files: list[str]
     optimizer_digests: dict[str, str]
     schedulers: list[SavedScheduler]
-    extra: Any  # from version 3 the file has it encoded
+    extra: Any  # the file has a dict if that is plain JSON, and otherwise a list with the encoded dict
     # Version 1 has none of the rest.
     entries: dict[str, Any] = {}  # the state dict's further entries, encoded
     entries_left_out: list[str] = []  # on purpose, or with a warning
@@ -226,12 +226,12 @@ class Manifest(SealedRecord):
     @pydantic.field_validator("extra")
     @classmethod
     def _decode_extra(cls, extra: Any, info: pydantic.ValidationInfo) -> Any:
-        is_from_file = info.context is not None
-        return values.decode(extra) if is_from_file and info.data.get("version", 0) >= 3 else extra
+        is_encoded = isinstance(extra, list) and len(extra) == 1 and info.data.get("version", 0) >= 3
+        return values.decode(extra[0]) if is_encoded else extra
 
     @pydantic.field_serializer("extra")
     def _encode_extra(self, extra: Any) -> Any:
-        return values.encode(dict(extra)) if self.version >= 3 else extra
+        return extra if values.is_plain_json(extra) else [values.encode(dict(extra))]
 
     @property
     def digest_version(self) -> int:

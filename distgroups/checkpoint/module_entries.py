@@ -16,7 +16,7 @@ from distgroups.backends.module_state import EXTRA_STATE, ModuleEntry
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason, name_list
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.sharding.pieces import as_bytes
 
 

@@ -181,7 +181,7 @@ def _newcomers(
         return []
     reason = (
         f"never stepped, but would start at step {step:g}, as the optimizer keeps one count for the whole group; "
-        'give them a group of their own with a rule, such as where("their.names.*").scale(lr=1.0)'
+        'give them a group of their own with a rule that sets any option, such as where("...").set(amsgrad=False)'
     )
     return [Problem(one.name, reason) for one in sharing if one.name not in scalars and one.name not in counted_before]
 

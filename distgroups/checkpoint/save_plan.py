@@ -25,8 +25,8 @@ from distgroups.checkpoint.optimizer_additions import with_additions
 from distgroups.checkpoint.original_format import StoredWeights, plan_writing
 from distgroups.checkpoint.placing import place
 from distgroups.checkpoint.save_records import Records, join_records
+from distgroups.checkpoint.stored.tilings import record_tiling
 from distgroups.checkpoint.tensor_files import DTYPE_CODES
-from distgroups.checkpoint.tiled_source import record_tiling
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.ranks import Ranks

@@ -103,7 +103,7 @@ def test_reordered_and_regrouped_parameters_keep_their_state(target, tmp_path):
 
 def unfrozen_apart(model):
     """As the refusal advises."""
-    return models.plan_of(model, dg.where("blocks.0.*").scale(lr=1.0))
+    return models.plan_of(model, dg.where("blocks.0.*").set(amsgrad=False))
 
 
 @pytest.mark.slow

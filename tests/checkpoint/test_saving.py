@@ -194,7 +194,7 @@ def test_a_partial_save_takes_away_the_config_of_the_whole_one(tmp_path):
 
 def test_extra_state_that_needs_pickle_is_not_dropped_in_silence(tmp_path):
     model = type("Counting", (torch.nn.PReLU,), {"get_extra_state": lambda self: object()})()
-    with pytest.warns(dg.DistgroupsWarning, match="get_extra_state"):
+    with pytest.raises(dg.CheckpointError, match="get_extra_state"):
         dg.save(dg.Catalog.of(model), model, tmp_path)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import distgroups as dg
-from distgroups.checkpoint import nested_state
+from distgroups.checkpoint.format import state_fields
 from distgroups.rehearsal.exact_muon import ExactMuon
 from tests.support import jobs, matrices, models, ranks
 from tests.support.deepspeed_splits import ExpertJob, PipelineJob, of_all_ranks
@@ -131,9 +131,6 @@ def test_state_moves_to_the_optimizer_itself_and_back(make, tmp_path):
     by_hand = matrices.ByHand(models.tiny(), makers)
     for number in range(5):
         step(by_hand.model, by_hand.optimizers, number)
-        # SOAP's bases are column-major and a load gives row-major ones, whose products round differently.
-        for state in by_hand.optimizers[0].state.values():
-            state["Q"] = [basis.contiguous() for basis in state.get("Q", [])]
     assert models.distance(jobs.whole_weights(model), jobs.whole_weights(by_hand.model)) == 0
 
 
@@ -170,12 +167,12 @@ def test_a_damaged_structure_is_refused(saved, tree):
 
 def test_nested_state_comes_back_as_it_was():
     state = {"step": 3, "mode": "left", "blocks": {0: [1.5, [], (None, "x")], "1": {"flag": True}}}
-    fields = nested_state.flatten(state)
+    fields = state_fields.flatten(state)
     assert fields["blocks/0/0"] == 1.5
     stored = {
         key: type(one)(json.loads(json.dumps(one.tree))) if hasattr(one, "tree") else one for key, one in fields.items()
     }
-    assert nested_state.unflatten(stored) == state
+    assert state_fields.unflatten(stored) == state
 
 
 def running_leg(backend, folder, start, stop, has_own_disks=False):

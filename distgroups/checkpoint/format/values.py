@@ -255,6 +255,13 @@ def _require_class(data: Mapping[str, Any]) -> Any:
     return cls
 
 
+def is_plain_json(value: Any) -> bool:
+    """Whether it comes back as it is without being encoded."""
+    if type(value) is dict:
+        return all(type(key) is str and is_plain_json(item) for key, item in value.items())
+    return all(map(is_plain_json, value)) if type(value) is list else type(value) in PLAIN_TYPES
+
+
 def require_classes(data: Any) -> None:
     """Raise now what `decode` would raise later for an enum or a named tuple that the program lacks."""
     for one in _objects_in(data):

@@ -12,9 +12,9 @@ from distgroups.base.text import name_list
 from distgroups.checkpoint.digests import Contribution, StoredRegion, add_up, stored_checksums, stored_digests
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.running.objects import Kept, RunObjects, pieces_of, sharded_tensors
-from distgroups.checkpoint.running.rank_files import RankFiles
 from distgroups.checkpoint.running.run_manifest import SHARDED, OwnRecord
-from distgroups.checkpoint.sources import Source
+from distgroups.checkpoint.stored.rank_files import RankFiles
+from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.ranks import Ranks
 
