@@ -121,7 +121,9 @@ class ScaledConfig:
 
     def _scale_batch(self, config: dict[str, Any]) -> None:
         accumulation = 1 if config.get(ACCUMULATION, "auto") in ("auto", 1) else 2
-        clipping = 0.0 if config.get("gradient_clipping", "auto") == "auto" else config["gradient_clipping"]
+        clipping = config.get("gradient_clipping", "auto")
+        if clipping == "auto":
+            clipping = 1.0  # as accelerate fills it in
         config.pop(TOTAL_BATCH, None)
         config.update({MICRO_BATCH: 1, ACCUMULATION: accumulation, "gradient_clipping": clipping})
         self.job = self.job._replace(accumulation=accumulation, clipping=clipping)
