@@ -23,6 +23,7 @@ nav:
       - how-to/lightning-and-fabric.md
       - how-to/preemptible-run.md
       - how-to/muon-under-zero.md
+      - how-to/mup-sweep.md
       - how-to/experts-and-pipelines.md
       - how-to/old-checkpoint.md
       - how-to/other-trainers.md

@@ -11,6 +11,7 @@ from distgroups.base import text
 from distgroups.catalog import Catalog, Entry
 from distgroups.planning.effects import RuleEffect
 from distgroups.planning.grouping import Group
+from distgroups.planning.rules import SETTING_ACTIONS
 
 Sources = dict[str, list[str]]  # for each option, the rules that gave its value
 
@@ -40,11 +41,16 @@ def explain(entry: Entry, planned: Group | None, effects: Sequence[RuleEffect], 
     for option, value in planned.options.items():
         lines.append(f"  {option} = {text.format_value(value)}")
         deciding = _deciding(effects, option)
-        if not any(effect.action == "set" for effect in deciding):
+        if not any(effect.action in SETTING_ACTIONS for effect in deciding):
             lines.append(f"    {text.format_value(defaults[option])} by default")
         for effect in deciding:
             amount = text.format_value(effect.values[option])
-            wording = {"set": f"set to {amount}", "scale": f"times {amount}", "per_lr": "divided by lr"}
+            wording = {
+                "set": f"set to {amount}",
+                "assume": f"assumed to be {amount}",
+                "scale": f"times {amount}",
+                "per_lr": "divided by lr",
+            }
             lines.append(f"    {wording[effect.action]} by {effect.source}")
     return "\n".join(lines)
 
@@ -73,7 +79,7 @@ def _deciding(effects: Iterable[RuleEffect], option: str) -> list[RuleEffect]:
     """The last `set` of an option, and then whatever scales it."""
     relevant = [effect for effect in effects if option in effect.values]
     deciding = []
-    last_set = next((effect for effect in reversed(relevant) if effect.action == "set"), None)
+    last_set = next((effect for effect in reversed(relevant) if effect.action in SETTING_ACTIONS), None)
     if last_set is not None:
         deciding.append(last_set)
         if last_set.values[option] == 0:

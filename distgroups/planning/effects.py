@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from distgroups.base.errors import PlanError, warn
 from distgroups.base.text import listing
 from distgroups.catalog import Catalog, Entry
-from distgroups.planning.rules import Action, Rule
+from distgroups.planning.rules import SETTING_ACTIONS, Action, Rule
 from distgroups.planning.selectors import candidates
 
 
@@ -21,10 +21,12 @@ class RuleEffect(NamedTuple):
     alias_mask: int  # a bit for each of the entry's names that the rule matched
 
 
-def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> dict[str, list[RuleEffect]]:
-    """The effects on each trainable entry, in the rules' order."""
+def apply_rules(catalog: Catalog, rules: Sequence[Rule], defaults: Mapping[str, Any]) -> dict[str, list[RuleEffect]]:
+    """The effects on each trainable entry, in the rules' order. Rules that derive their values come last."""
     effects: dict[str, list[RuleEffect]] = {entry.name: [] for entry in catalog if entry.trainable}
-    for rule in rules:
+    given = [rule for rule in rules if rule.derive is None]
+    derived = [rule for rule in rules if rule.derive is not None]
+    for rule in given + derived:
         source = repr(rule)
         matched = []
         for entry in candidates(rule.selector, catalog):
@@ -33,10 +35,26 @@ def apply_rules(catalog: Catalog, rules: Sequence[Rule]) -> dict[str, list[RuleE
                 continue
             matched.append(entry)
             if entry.trainable:
-                effects[entry.name].append(RuleEffect(source, rule.action, rule.resolve(entry), alias_mask))
+                values = _values(rule, entry, effects[entry.name], defaults)
+                effects[entry.name].append(RuleEffect(source, rule.action, values, alias_mask))
         if not rule.optional:
             _check_matches(rule, matched, catalog)
     return effects
+
+
+def _values(rule: Rule, entry: Entry, earlier: Sequence[RuleEffect], defaults: Mapping[str, Any]) -> Mapping[str, Any]:
+    if rule.derive is None:
+        return rule.resolve(entry)
+    settings = dict(defaults)
+    for effect in earlier:
+        if effect.action == "exclude":
+            return {}
+        if effect.action in SETTING_ACTIONS:
+            settings.update(effect.values)
+    try:
+        return rule.derive(entry, settings)
+    except PlanError as error:
+        raise PlanError(f"{rule.origin}: {error}") from None
 
 
 def _check_matches(rule: Rule, matched: list[Entry], catalog: Catalog) -> None:

@@ -12,6 +12,7 @@ from distgroups.catalog import Catalog, Entry
 from distgroups.catalog.entry import FrozenDict
 from distgroups.planning.effects import RuleEffect, refuse_tie_conflicts
 from distgroups.planning.options import is_rate
+from distgroups.planning.rules import SETTING_ACTIONS
 
 SPLITS = ("component", "layer", "role")
 
@@ -27,18 +28,19 @@ class Group(NamedTuple):
 
 
 class _OptionChanges(NamedTuple):
-    """All that the rules do to an entry's options. It does not depend on the defaults, and so nor do the groups."""
+    """All that the rules do to an entry's options. It does not depend on the base lr or decay, so nor do groups."""
 
     sets: tuple[tuple[str, Any], ...]
     factors: tuple[tuple[str, float], ...]
     divided_by_lr: tuple[str, ...]
+    set_apart_as: tuple[str, ...]
 
     def labels(self) -> list[str]:
         """A word for each change, for the group's id."""
         labels = [_set_label(option, value) for option, value in self.sets]
         labels += [f"{option}_x{factor:.4g}" for option, factor in self.factors]
         labels += [f"{option}_per_lr" for option in self.divided_by_lr]
-        return labels
+        return [*labels, *self.set_apart_as]
 
 
 class _GroupKey(NamedTuple):
@@ -88,13 +90,16 @@ def _combine(effects: Sequence[RuleEffect]) -> _OptionChanges | None:
     sets: dict[str, Any] = {}
     factors: dict[str, float] = defaultdict(lambda: 1.0)
     divided_by_lr: set[str] = set()
+    set_apart_as: set[str] = set()
     for effect in effects:
         if effect.action == "exclude":
             return None
-        if effect.action == "set":
+        if effect.action in SETTING_ACTIONS:
             sets.update(effect.values)
         elif effect.action == "per_lr":
             divided_by_lr.update(effect.values)
+        elif effect.action == "set_apart":
+            set_apart_as.update(effect.values)
         else:
             for option, factor in effect.values.items():
                 factors[option] *= factor
@@ -105,6 +110,7 @@ def _combine(effects: Sequence[RuleEffect]) -> _OptionChanges | None:
         sets=tuple(sorted(sets.items())),
         factors=tuple(sorted((option, factor) for option, factor in rounded.items() if factor != 1)),
         divided_by_lr=tuple(sorted(divided_by_lr - zeroed)),
+        set_apart_as=tuple(sorted(set_apart_as)),
     )
 
 

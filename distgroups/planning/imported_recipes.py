@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
-from distgroups.base.errors import PlanError, warn
+from distgroups.base.errors import PlanError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
 from distgroups.catalog.tags import DECLARED_RULES
@@ -80,7 +80,7 @@ def from_groups(
     """Turn lists of hand-written optimizer dicts into rules. Where lists overlap, the later one's options win.
 
     `rest` says what happens to trainable parameters in no list: they get the plan's defaults, or are
-    excluded as they were from the hand-written optimizer. Left unsaid, it is the first, with a warning.
+    excluded as they were from the hand-written optimizer. If there are any, it must be given.
 
     Example:
         >>> by_hand = [{"params": model.head.parameters(), "lr": 0.5}]
@@ -108,9 +108,9 @@ def from_groups(
         if left_out and rest == "exclude":
             yield _by_name(catalog, left_out).exclude()
         elif left_out and rest is None:
-            warn(
-                f"from_groups: {name_list(left_out)} are in no group and will train with the defaults. "
-                'Pass rest="exclude" or rest="defaults".'
+            raise PlanError(
+                f"{name_list(left_out)} are in no group. "
+                'Pass rest="exclude" to leave them out, as the optimizer did, or rest="defaults" to train them.'
             )
 
     return Recipe("from_groups()", write)

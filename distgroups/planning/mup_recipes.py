@@ -1,4 +1,7 @@
-"""The muP family. These cover the optimizer's side only; docs/recipes.md says what the model must do."""
+"""The muP family. These cover the optimizer's side only; docs/recipes.md says what the model must do.
+
+Each factor is derived from the options that the whole plan sets, so `muon()` may stand before or after them.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,13 @@ from typing import Literal
 
 from distgroups.base.errors import PlanError
 from distgroups.catalog import Catalog, Entry
+from distgroups.planning import muon_scaling
 from distgroups.planning.common_recipes import is_vector, power, refuse_entries, require_positive, require_targets
 from distgroups.planning.muon_recipes import hidden_matrices
-from distgroups.planning.options import check_factor, is_rate
+from distgroups.planning.muon_scaling import MATCH_RMS, ORIGINAL, Settings, assume_adjustment, is_for_muon
+from distgroups.planning.options import LABEL, check_factor, is_rate
 from distgroups.planning.rules import Recipe, Rule
-from distgroups.planning.selectors import where
+from distgroups.planning.selectors import Selector, where
 
 Family = Literal["adam", "adamw", "sgd"]
 _MUP_TYPES = ("weight", "bias", "norm", "output")
@@ -22,6 +27,14 @@ def _is_sgd(optimizer: str) -> bool:
     if optimizer not in ("adam", "adamw", "sgd"):
         raise PlanError(f'optimizer is "adam", "adamw" or "sgd", not {optimizer!r}.')
     return optimizer == "sgd"
+
+
+def _refuse_sgds_rate_for_adamw(entry: Entry, settings: Settings) -> None:
+    if settings.get(LABEL) == "adamw":
+        raise PlanError(
+            f"{entry.name} is planned for AdamW, and would get SGD's rate. "
+            'Leave out "sgd", or give the tensors that SGD steps another optimizer label.'
+        )
 
 
 def _has_no_inputs(entry: Entry) -> bool:
@@ -40,6 +53,20 @@ def _umup_width_factor(entry: Entry, output_scale: bool) -> float:
     return 1
 
 
+def _check_umup_tags(catalog: Catalog, allow_untagged: bool) -> None:
+    tagged = where(tag="mup_type")
+    if not allow_untagged:
+        remedy = "Tag them (distgroups.Parameter, or overrides), or pass allow_untagged=True."
+        refuse_entries(catalog.select(~tagged), "have no mup_type tag", remedy)
+    require_targets(catalog, tagged, "tensors with a mup_type tag")
+    strange = (entry for entry in catalog.select(tagged) if entry.tags["mup_type"] not in _MUP_TYPES)
+    refuse_entries(strange, "have an unknown mup_type", f"It is one of {', '.join(_MUP_TYPES)}.")
+    depthless = (entry for entry in catalog.select(tagged) if not is_rate(entry.tags.get("mup_scaling_depth") or 1))
+    refuse_entries(depthless, "have a mup_scaling_depth that is not a depth", "It is a number above zero, or None.")
+    shapeless = where(tag={"mup_type": "weight"}) & (~where(ndim=(1, 2, 3)) | where(test=_has_no_inputs))
+    refuse_entries(catalog.select(shapeless), "have no fan-in in u-muP", "A weight has 1, 2 or 3 dimensions.")
+
+
 def umup(
     optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam",
     independent_decay: bool = True,
@@ -52,9 +79,8 @@ def umup(
 
     With `independent_decay`, each group's weight decay is divided by its final lr.
 
-    With "muon", put it after `muon()` and give both the same `experts`. Muon's matrices get the depth factor and no
-    fan-in factor. That is right for an update whose spectral norm grows as the root of the width, so they also get
-    torch's ``adjust_lr_fn="match_rms_adamw"``. All else is scaled as for Adam.
+    Matrices that are planned for Muon get the depth factor, and take the steps of ``adjust_lr_fn="match_rms_adamw"``
+    whichever `adjust_lr_fn` the plan has. "muon" is "adam" that also labels the hidden matrices, and `experts`, for it.
 
     Example:
         >>> layer = nn.Linear(16, 4, bias=False)
@@ -72,25 +98,21 @@ def umup(
     tagged = where(tag="mup_type")
     for_muon = hidden_matrices(experts)
 
-    def factor(entry: Entry) -> float:
+    def factors(entry: Entry, settings: Settings) -> Settings:
         depth = (entry.tags.get("mup_scaling_depth") or 1) ** -0.5
-        return depth if optimizer == "muon" and for_muon(entry) else depth * _umup_width_factor(entry, output_scale)
+        if is_for_muon(settings):
+            return {"lr": depth * muon_scaling.umup_factor(entry, settings)}
+        if optimizer == "sgd":
+            _refuse_sgds_rate_for_adamw(entry, settings)
+        return {"lr": depth * _umup_width_factor(entry, output_scale)}
 
     def write(catalog: Catalog) -> Iterator[Rule]:
-        if not allow_untagged:
-            remedy = "Tag them (distgroups.Parameter, or overrides), or pass allow_untagged=True."
-            refuse_entries(catalog.select(~tagged), "have no mup_type tag", remedy)
-        require_targets(catalog, tagged, "tensors with a mup_type tag")
-        strange = (entry for entry in catalog.select(tagged) if entry.tags["mup_type"] not in _MUP_TYPES)
-        refuse_entries(strange, "have an unknown mup_type", f"It is one of {', '.join(_MUP_TYPES)}.")
-        depthless = (entry for entry in catalog.select(tagged) if not is_rate(entry.tags.get("mup_scaling_depth") or 1))
-        refuse_entries(depthless, "have a mup_scaling_depth that is not a depth", "It is a number above zero, or None.")
-        shapeless = where(tag={"mup_type": "weight"}) & (~where(ndim=(1, 2, 3)) | where(test=_has_no_inputs))
-        refuse_entries(catalog.select(shapeless), "have no fan-in in u-muP", "A weight has 1, 2 or 3 dimensions.")
+        _check_umup_tags(catalog, allow_untagged)
         if optimizer == "muon":
             require_targets(catalog, tagged & for_muon, "hidden matrices")
-            yield (tagged & for_muon).set(optimizer="muon", adjust_lr_fn="match_rms_adamw")
-        yield tagged.scale(lr=factor)
+            yield (tagged & for_muon).set(optimizer="muon")
+        yield assume_adjustment(tagged, MATCH_RMS)
+        yield Rule(tagged, "scale", {}, derive=factors)
         if independent_decay:
             yield Rule(where(), "per_lr", {"weight_decay": None})
 
@@ -98,10 +120,50 @@ def umup(
     return Recipe("umup()" if optimizer == "adam" else f"umup({optimizer!r})", write, {"weight_decay": 0.0})
 
 
-def mup(base_catalog: Catalog, optimizer: Family = "adam", *, scale_decay: bool = True) -> Recipe:
-    """muP, against the catalog of a narrower model of the same depth. A dimension that differs is a width.
+def _width_ratios(entry: Entry, base: Entry) -> list[float]:
+    return [size / base_size for size, base_size in zip(entry.shape, base.shape, strict=True) if size != base_size]
 
-    Decay is scaled against the lr, which keeps their product; ``scale_decay=False`` leaves it alone.
+
+def _has_counterpart(entry: Entry, base_catalog: Catalog) -> bool:
+    if entry.name not in base_catalog:
+        return False
+    base = base_catalog[entry.name]
+    is_empty_in_one = base.shape != entry.shape and 0 in (base.numel, entry.numel)
+    return base.ndim == entry.ndim and not is_empty_in_one
+
+
+def _check_against_base(entries: list[Entry], base_catalog: Catalog) -> None:
+    unmatched = [entry for entry in entries if not _has_counterpart(entry, base_catalog)]
+    refuse_entries(unmatched, "have no counterpart in the base model", "It must differ in width alone.")
+    widths = {entry.name: len(_width_ratios(entry, base_catalog[entry.name])) for entry in entries}
+    too_wide = [entry for entry in entries if widths[entry.name] > 2]
+    refuse_entries(too_wide, "have over two widths", "muP covers at most two.")
+    matrices = [entry for entry in entries if widths[entry.name] == 2]
+    unknown = [entry for entry in matrices if not entry.fan_in or not base_catalog[entry.name].fan_in]
+    refuse_entries(unknown, "have two widths and an unknown fan_in", "Give it through overrides, in both catalogs.")
+
+
+def _mup_factor(entry: Entry, base: Entry, sgd: bool) -> float:
+    ratios = _width_ratios(entry, base)
+    if len(ratios) < 2:
+        return math.prod(ratios) if sgd else 1.0
+    fan_in_ratio = entry.fan_in / base.fan_in  # type: ignore[operator]
+    fan_out_ratio = math.prod(ratios) / fan_in_ratio
+    return fan_out_ratio / fan_in_ratio if sgd else 1 / fan_in_ratio
+
+
+def _usually_scaled(sgd: bool) -> Selector:
+    """What `mup` scales in a model whose hidden sizes all grow alike, as far as the roles tell."""
+    hidden = where(component="backbone", kind="weight") & ~where(test=is_vector)
+    hidden &= ~where(role=("embedding", "head", "normalization", "router", "adapter"))
+    return ~hidden & ~where(role=("head", "router"), kind="bias") if sgd else hidden
+
+
+def mup(base_catalog: Catalog, optimizer: Family = "adam", *, scale_decay: bool = True) -> Recipe:
+    """muP, against the catalog of a base model of the same depth. A dimension that differs is a width.
+
+    Decay is scaled against the lr, which keeps their product; ``scale_decay=False`` leaves it alone. Matrices that are
+    planned for Muon get the factor that suits the plan's `adjust_lr_fn`. At the base width every factor is 1.
 
     Example:
         >>> base, wide = (dg.Catalog.of(nn.Linear(width, width)) for width in (8, 32))
@@ -112,45 +174,31 @@ def mup(base_catalog: Catalog, optimizer: Family = "adam", *, scale_decay: bool 
     if not isinstance(base_catalog, Catalog):
         raise PlanError("mup takes the base model's catalog: mup(Catalog.of(base_model)).")
 
-    def width_ratios(entry: Entry) -> list[float]:
-        sizes = zip(entry.shape, base_catalog[entry.name].shape, strict=True)
-        return [size / base_size for size, base_size in sizes if size != base_size]
-
-    def has_counterpart(entry: Entry) -> bool:
-        if entry.name not in base_catalog:
-            return False
-        base = base_catalog[entry.name]
-        is_empty_in_one = base.shape != entry.shape and 0 in (base.numel, entry.numel)
-        return base.ndim == entry.ndim and not is_empty_in_one
-
-    def factor(entry: Entry) -> float:
-        ratios = width_ratios(entry)
-        if len(ratios) < 2:
-            return math.prod(ratios) if sgd else 1.0
-        fan_in_ratio = entry.fan_in / base_catalog[entry.name].fan_in  # type: ignore[operator]
-        fan_out_ratio = math.prod(ratios) / fan_in_ratio
-        return fan_out_ratio / fan_in_ratio if sgd else 1 / fan_in_ratio
+    def factors(entry: Entry, settings: Settings) -> Settings:
+        if is_for_muon(settings):
+            lr = muon_scaling.mup_factor(entry, base_catalog[entry.name], settings)
+        else:
+            if sgd:
+                _refuse_sgds_rate_for_adamw(entry, settings)
+            lr = _mup_factor(entry, base_catalog[entry.name], sgd)
+        return {"lr": lr, "weight_decay": 1 / lr} if scale_decay else {"lr": lr}
 
     def write(catalog: Catalog) -> Iterator[Rule]:
         entries = [entry for entry in catalog if entry.trainable]
-        unmatched = [entry for entry in entries if not has_counterpart(entry)]
-        refuse_entries(unmatched, "have no counterpart in the base model", "It must differ in width alone.")
-        if not any(map(width_ratios, entries)):
-            raise PlanError("no dimension differs from the base model's. At the base width, leave this recipe out.")
-        too_wide = [entry for entry in entries if len(width_ratios(entry)) > 2]
-        refuse_entries(too_wide, "have over two widths", "muP covers at most two.")
-        matrices = [entry for entry in entries if len(width_ratios(entry)) == 2]
-        unknown = [entry for entry in matrices if not entry.fan_in or not base_catalog[entry.name].fan_in]
-        refuse_entries(unknown, "have two widths and an unknown fan_in", "Give it through overrides, in both catalogs.")
-        yield where().scale(lr=factor)
-        if scale_decay:
-            yield where().scale(weight_decay=lambda entry: 1 / factor(entry))
+        _check_against_base(entries, base_catalog)
+        if all(entry.shape == base_catalog[entry.name].shape for entry in entries):
+            # Nothing shows which dimensions are widths, but a sweep's runs are easier to compare with like groups.
+            yield Rule(_usually_scaled(sgd), "set_apart", {"base_width": None})
+        yield assume_adjustment(where(), ORIGINAL)
+        yield Rule(where(), "scale", {}, derive=factors)
 
     return Recipe(f"mup({optimizer!r})", write)
 
 
 def completep(width_ratio: float, depth_ratio: float, alpha: float = 1) -> Recipe:
     """CompleteP (arXiv 2505.01618) for AdamW. It scales eps, so the plan needs a default for that.
+
+    Matrices that are planned for Muon get the width factor that suits the plan's `adjust_lr_fn`.
 
     Example:
         >>> recipe = dg.recipes.completep(width_ratio=4, depth_ratio=2)
@@ -164,9 +212,16 @@ def completep(width_ratio: float, depth_ratio: float, alpha: float = 1) -> Recip
     blocks = where(test=lambda entry: entry.layer is not None)
     matrices = blocks & ~where(test=is_vector) & ~where(kind="bias") & ~where(role=("normalization", "embedding"))
 
+    def width_factors(entry: Entry, settings: Settings) -> Settings:
+        if is_for_muon(settings):
+            lr = muon_scaling.factor_for_growth(entry, settings, width_ratio)
+            return {"lr": lr, "weight_decay": 1 / lr}
+        return {"lr": 1 / width_ratio, "weight_decay": width_ratio} if matrices(entry) else {}
+
     def write(catalog: Catalog) -> Iterator[Rule]:
         require_targets(catalog, blocks, "repeated blocks. Give the parameters a layer through overrides")
         yield blocks.scale(lr=power(depth_ratio, alpha - 1), eps=power(depth_ratio, -alpha) / width_ratio)
-        yield matrices.scale(lr=1 / width_ratio, weight_decay=width_ratio)
+        yield assume_adjustment(where(), ORIGINAL)
+        yield Rule(where(), "scale", {}, derive=width_factors)
 
     return Recipe(f"completep({width_ratio:g}, {depth_ratio:g}, alpha={alpha:g})", write)

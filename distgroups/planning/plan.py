@@ -64,7 +64,8 @@ class Plan:
             options.check_name(option)
             options.warn_of_near_miss(option)
             defaults[option] = options.check_value(option, value)
-        effects = apply_rules(catalog, list(_flatten(rules, catalog, defaults)))
+        flat_rules = list(_flatten(rules, catalog, defaults))
+        effects = apply_rules(catalog, flat_rules, defaults)
         self._catalog = catalog
         self._defaults = FrozenDict(defaults)
         self._effects = effects
@@ -115,6 +116,11 @@ class Plan:
     def sources(self, group: Group) -> dict[str, list[str]]:
         """For each of a group's options, the rules that gave its value."""
         return display.sources(group, [self._effects[name] for name in group.names])
+
+    def who_assumes(self, name: str, option: str) -> str | None:
+        """The recipe, if any, that has assumed a value for one of a parameter's options because the user gave none."""
+        assumed = [effect for effect in self._effects.get(self.catalog[name].name, ()) if effect.action == "assume"]
+        return next((effect.source for effect in assumed if option in effect.values), None)
 
     def fingerprint(self) -> str:
         """SHA-256 over the catalog's fingerprint and the groups: their order, ids, members and options."""

@@ -10,8 +10,12 @@ from distgroups.base.errors import PlanError
 from distgroups.catalog import Catalog, Entry
 from distgroups.planning import options
 
-# "per_lr" divides an option by the final lr; only independent weight decay needs it.
-Action = Literal["set", "scale", "exclude", "per_lr"]
+# The last three are for recipes:
+# - "per_lr" divides an option by the final lr, for independent weight decay;
+# - "assume" sets an option that the user has not given, and that the recipe's factors depend on;
+# - "set_apart" changes no option, and gives the tensors groups of their own, which its values' keys name.
+Action = Literal["set", "scale", "exclude", "per_lr", "assume", "set_apart"]
+SETTING_ACTIONS = ("set", "assume")
 
 
 class SelectorLike(Protocol):
@@ -38,6 +42,8 @@ class Rule:
     values: Mapping[str, Any]
     origin: str | None = None  # the recipe, or the place in a file, that it came from
     optional: bool = False  # whether it may match nothing
+    # In place of `values`: a function of the entry and of the options that the whole plan sets for it.
+    derive: Callable[[Entry, Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     @classmethod
     def checked(cls, selector: SelectorLike, action: Action, values: Mapping[str, Any]) -> Rule:

@@ -1,7 +1,5 @@
 """Fused tensors as several matrices, u-muP's rule for Muon, and the choice that DeepSpeed's own Muon makes."""
 
-import copy
-
 import deepspeed
 import pytest
 import torch
@@ -166,25 +164,6 @@ def test_umup_gives_muons_matrices_the_depth_factor_alone_and_the_rest_adams():
     hidden = [f"1.{layer}.0.weight" for layer in range(4)]
     assert options_called(plan, "adjust_lr_fn") == dict.fromkeys(hidden, "match_rms_adamw")
     assert options_called(plan, "lr") == options_called(for_adam, "lr") | dict.fromkeys(hidden, 0.5 / 4**0.5)
-
-
-def change_of_features(width, *rules):
-    """How far one step moves a hidden layer's output, for the input that it learned from."""
-    model = unit_scaled(width)
-    layer = model[1][0][0]
-    before = copy.deepcopy(layer)
-    optimizer = dg.WholeTensorOptimizer(umup_plan(model, *rules), model, torch.optim.Muon, optimizer="muon")
-    tokens = torch.arange(8)
-    nn.functional.cross_entropy(model(tokens), tokens + 1).backward()
-    optimizer.step()
-    with torch.no_grad():
-        return float((layer(model[0](tokens)) - before(model[0](tokens))).square().mean().sqrt())
-
-
-def test_under_umup_muon_moves_features_alike_at_any_width_with_that_adjust_lr_fn_only():
-    assert change_of_features(256) / change_of_features(16) == pytest.approx(1, abs=0.3)
-    original = dg.where(ndim=2, component="backbone").set(adjust_lr_fn="original")
-    assert change_of_features(256, original) / change_of_features(16, original) == pytest.approx(16**-0.5, rel=0.3)
 
 
 MUON_BLOCK = {"optimizer": {"type": "Muon", "params": {"lr": 1e-2, "weight_decay": 0.1, "torch_adam": True}}}

@@ -40,6 +40,7 @@ recipes:
   - completep: {width_ratio: 2, depth_ratio: 2, alpha: 1}
   - layer_decay: {rate: 2, min_scale: 0.1, num_layers: 2}
 rules:
+  - {where: "*", set: {optimizer: sgd}}
   - {where: {regex: bias, tag: {mup_type: bias}, tied: false, ndim: 1}, scale: {lr: 2}}
 """
 

@@ -57,6 +57,16 @@ def test_a_file_says_what_code_says_however_it_was_saved(text, tmp_path):
     assert read(tmp_path, text).fingerprint() == in_code().fingerprint()
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [("1e-3", 0.001), ("010", 10), ("1_000", 1000), ("no", False), ("off", False), ("n", "n"), ("1:30", "1:30")],
+)
+def test_a_value_is_read_as_its_writer_meant_it(written, value, tmp_path):
+    """Neither version of YAML reads all of these so."""
+    found = read(tmp_path, f"version: 1\ndefaults:\n  lr: 1\n  mine: {written}").defaults["mine"]
+    assert (found, type(found)) == (value, type(value))
+
+
 def test_json_and_defaults_from_the_caller(tmp_path):
     data = yaml.safe_load(FULL.replace("3e-4", "0.0003").replace("1e-1", "0.1"))
     assert (

@@ -77,7 +77,7 @@ def test_from_groups_reproduces_one_list_and_intersects_several():
         (3, 1, 7),
         (3, None, 1),
     ]
-    with pytest.warns(dg.DistgroupsWarning, match="in no group"):
+    with pytest.raises(dg.PlanError, match=r'in no group.*rest="exclude"'):
         plan(model, recipes.from_groups(model, second))
 
 
@@ -148,7 +148,6 @@ def test_lora_plus_with_ratio_1_is_plain_lora():
         (lambda: plan(models.Mlp(), recipes.layer_decay(0.9)), "no repeated blocks"),
         (lambda: plan(models.Mlp(), recipes.completep(2, 2), eps=1.0), "no trainable repeated blocks"),
         (lambda: plan(nn.LayerNorm(3), recipes.muon()), "no trainable hidden"),
-        (lambda: plan(models.tiny(), recipes.mup(dg.Catalog.of(models.tiny()))), "no dimension differs"),
         (lambda: plan(models.tiny(), recipes.mup(dg.Catalog.of(models.tiny(layers=1)))), r"blocks\.1.*no counterpart"),
         (lambda: recipes.from_groups(models.tiny(), [{"params": [torch.ones(1)]}]), "not parameters of this model"),
         (lambda: recipes.layer_decay(0), "above zero"),
@@ -167,6 +166,7 @@ def with_mup_tags(model):
 
 
 def test_recipes_compose_in_any_combination():
+    """`muon()` changes what the muP family does, and has tests of its own."""
     model = with_mup_tags(models.lora())
     for name, param in model.named_parameters():
         param.requires_grad_(True)
@@ -182,7 +182,6 @@ def test_recipes_compose_in_any_combination():
         recipes.mup(base),
         recipes.completep(2, 3, 0.5),
         recipes.lora_plus(4),
-        recipes.muon(),
     ]
     alone = {recipe: option(plan(model, recipe, eps=1.0), "lr") for recipe in everything}
     for some in [*itertools.permutations(everything, 2), everything]:
