@@ -15,7 +15,6 @@ from distgroups.base.errors import BackendError
 
 MUON_LABEL = "muon"  # a plan's other optimizer labels are the user's own words, and say nothing about the optimizer
 _NEEDS_MATRICES = re.compile(r"muon|adafactor|shampoo|soap|lamb|lars|lbfgs|galore", re.IGNORECASE)
-_USUALLY_ELEMENTWISE = re.compile(r"adam|lion|sgd|rmsprop|adagrad|ademamix|adadelta|rprop", re.IGNORECASE)
 _SPANS_TENSORS = re.compile(r"lbfgs|prodigy|dadapt|zeroredundancy", re.IGNORECASE)
 # By package. A subclass may do anything, and is not among them. Nor is Adagrad, which ZeRO must rebuild.
 _ELEMENTWISE = {
@@ -48,13 +47,14 @@ def needs_whole_tensors(cls: type) -> bool:
     return any(needs_matrices(base.__name__) for base in cls.__mro__)
 
 
+def spans_tensors(cls: type) -> bool:
+    """Whether one tensor's update is known to depend on the others."""
+    return any(_SPANS_TENSORS.search(base.__name__) for base in cls.__mro__)
+
+
 def is_elementwise(cls: type) -> bool:
     """Whether it is known that each element's update depends on that element alone."""
     return cls.__name__ in _ELEMENTWISE.get(cls.__module__.partition(".")[0], ())
-
-
-def is_likely_elementwise(cls: type) -> bool:
-    return any(_USUALLY_ELEMENTWISE.search(base.__name__) for base in cls.__mro__)
 
 
 def has_shards(live: LiveModel) -> bool:
@@ -65,7 +65,7 @@ def has_shards(live: LiveModel) -> bool:
 
 def why_not_per_tensor(optimizer: Any) -> str | None:
     """Why an optimizer would go wrong if each tensor had one of its own, that saw the weights only during a step."""
-    if any(_SPANS_TENSORS.search(base.__name__) for base in type(optimizer).__mro__):
+    if spans_tensors(type(optimizer)):
         return "it works on all tensors together"
     if callable(getattr(optimizer, "eval", None)):
         return "its train() and eval() change the weights between steps"

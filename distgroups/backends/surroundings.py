@@ -24,6 +24,7 @@ class Collector(enum.Enum):
     UNKNOWN = enum.auto()
     SHARDED = enum.auto()  # torch's distributed checkpoint, which stores what every rank has
     FULL = enum.auto()  # the same with `full_state_dict`, which takes any plain tensor from the first rank
+    FIRST_RANK = enum.auto()  # accelerate's `save_state`, which asks every rank and stores the first one's
     FSDP1 = enum.auto()  # which takes all state to be laid out like its flat shards
 
 
@@ -60,6 +61,8 @@ def collector_on_stack() -> Collector:
         module = frame.f_globals.get("__name__")
         if module == "torch.distributed.fsdp.fully_sharded_data_parallel":
             return Collector.FSDP1
+        if module == "accelerate.checkpointing":
+            return Collector.FIRST_RANK
         if module == "torch.distributed.checkpoint.state_dict" and "info" in frame.f_locals:
             info = frame.f_locals["info"]
             if info.fsdp_modules:

@@ -6,15 +6,24 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from distgroups.backends import LiveModel, suitability
-from distgroups.base.errors import warn
+from distgroups.backends.optimizers.whole import making_delegate
+from distgroups.base.errors import ConfigError
 from distgroups.optim import WholeTensorOptimizer
-from distgroups.optim.makers import Elementwise, Factory, declared, sample_optimizer
+from distgroups.optim.makers import (
+    Elementwise,
+    Factory,
+    ParamGroup,
+    declared,
+    require_planned_scaling,
+    sample_optimizer,
+)
+from distgroups.optim.trial import proves_elementwise
 from distgroups.planning import Plan
 from distgroups.planning.matrices import is_fused
-from distgroups.planning.options import LABEL
 from distgroups.planning.plan import base_lr, param_groups_of
 
 __all__ = ["Elementwise", "Factory", "Makers", "build_optimizer"]
@@ -43,28 +52,38 @@ def build_optimizer(
     if is_elementwise is False or (any(map(is_fused, param_groups)) and not is_elementwise):
         return whole()
 
-    has_choice = is_elementwise is None and (will_be_sharded or suitability.has_shards(LiveModel(model)))
-    is_labelled = label is not None or any(one.get(LABEL) == suitability.MUON_LABEL for one in param_groups)
-    if has_choice and (is_labelled or _is_class_of_matrices(make)):
-        sample = sample_optimizer(make, param_groups, plan.catalog)
-        if not suitability.is_elementwise(type(sample)) and suitability.why_not_per_tensor(sample) is None:
-            return whole()
-    optimizer = make(param_groups)
-    # A lone optimizer that is not known to need whole tensors is left as it is.
-    if has_choice and _is_class_of_matrices(type(optimizer)) and suitability.why_not_per_tensor(optimizer) is None:
+    gets_shards = will_be_sharded or suitability.has_shards(LiveModel(model))
+    if is_elementwise is None and gets_shards and not _is_right_on_shards(make, param_groups, plan, label):
         return whole()
-    if has_choice and not suitability.is_likely_elementwise(type(optimizer)):
-        warn(
-            f"{type(optimizer).__name__} will be given shards. That is right only if it is elementwise. "
-            "Pass elementwise=False to give it whole tensors, or elementwise=True to silence this."
-        )
+    optimizer = make(param_groups)
+    require_planned_scaling(plan, param_groups, optimizer)
     # Schedulers with a min_lr or an lr_end measure it against this, which would otherwise be the class's default.
     if "lr" in getattr(optimizer, "defaults", {}):
         optimizer.defaults["lr"] = base_lr(plan)
     return optimizer
 
 
-def _is_class_of_matrices(make: Factory) -> bool:
-    """Some refuse flat shards in their constructors, so it is better to know without making one."""
+def _is_right_on_shards(make: Factory, param_groups: list[ParamGroup], plan: Plan, label: str | None) -> bool:
     cls = make.func if isinstance(make, functools.partial) else make
-    return isinstance(cls, type) and suitability.needs_whole_tensors(cls)
+    if isinstance(cls, type) and suitability.is_elementwise(cls):
+        return True
+    try:
+        sample = sample_optimizer(make, param_groups, plan.catalog)
+    except Exception as error:  # the maker may look up the model's own parameters
+        with making_delegate():
+            made = make([dict(param_group) for param_group in param_groups])
+        if suitability.is_elementwise(type(made)):
+            return True
+        raise ConfigError(
+            f"{type(made).__name__} cannot be made for other tensors than the model's ({error!r:.80}), so it can be "
+            "neither tried on shards nor given whole tensors. If it is right on shards, pass elementwise=True."
+        ) from error
+    if suitability.is_elementwise(type(sample)):
+        return True
+    is_known_to_need_more = suitability.needs_whole_tensors(type(sample)) or suitability.spans_tensors(type(sample))
+    if is_known_to_need_more or not isinstance(sample, torch.optim.Optimizer):
+        return False
+    # One of several is treated as a `WholeTensorOptimizer` treats it, which is what DeepSpeed gets for all of them.
+    if label is not None and suitability.why_not_per_tensor(sample) is None:
+        return False
+    return proves_elementwise(make, sample)

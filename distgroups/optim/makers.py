@@ -10,11 +10,13 @@ from torch import nn
 
 from distgroups.backends import suitability
 from distgroups.backends.optimizers.whole import making_delegate
-from distgroups.base.errors import ConfigError, warn
+from distgroups.base.errors import ConfigError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
-from distgroups.optim.trial import why_trial_fails
+from distgroups.optim.trial import why_tensors_are_not_independent
+from distgroups.planning import Plan
 from distgroups.planning.matrices import matrices_of
+from distgroups.planning.muon_choice import why_scaled_otherwise
 from distgroups.planning.options import LABEL
 
 Factory = Callable[[Any], Any]
@@ -94,25 +96,31 @@ def _checked(optimizer: Any, param_groups: Sequence[ParamGroup]) -> torch.optim.
     return optimizer
 
 
-def open_maker(make: Factory, param_groups: list[ParamGroup], catalog: Catalog, elementwise: Elementwise) -> Maker:
+def require_planned_scaling(plan: Plan, param_groups: Sequence[ParamGroup], optimizer: Any) -> None:
+    for param_group in param_groups:
+        for name in param_group["param_names"]:
+            reason = why_scaled_otherwise(plan, name, optimizer)
+            if reason is not None:
+                raise ConfigError(f"{name}: {reason}.")
+
+
+def open_maker(make: Factory, param_groups: list[ParamGroup], plan: Plan, elementwise: Elementwise) -> Maker:
     """It fills in the optimizer's defaults in `param_groups`, which all have one label, as its constructor would."""
-    optimizer = _checked(sample_optimizer(make, param_groups, catalog), param_groups)
+    optimizer = _checked(sample_optimizer(make, param_groups, plan.catalog), param_groups)
+    require_planned_scaling(plan, param_groups, optimizer)
     reason = suitability.why_not_per_tensor(optimizer)
     is_elementwise = declared(elementwise, param_groups[0].get(LABEL))
     if is_elementwise is None:
         is_elementwise = suitability.is_elementwise(type(optimizer))
     if reason is None and not is_elementwise and not type(optimizer).__module__.startswith("torch."):
-        sample = optimizer.param_groups[0]
-        reason = why_trial_fails(make, options_of(sample), sample["params"][0])
+        reason = why_tensors_are_not_independent(make, optimizer)
     if reason is not None:
-        raise ConfigError(f"WholeTensorOptimizer cannot run {type(optimizer).__name__}: {reason}. Use it by itself.")
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot be given one whole tensor at a time: {reason}. Use it by itself, under "
+            "DDP. If it is written for this backend's shards, pass elementwise=True to prepare or prepare_trainer."
+        )
     if is_elementwise:
         optimizer = checked_optimizer(make, [dict(param_group) for param_group in param_groups])
-    elif any(filled.get("max_grad_norm") for filled in optimizer.param_groups):
-        warn(
-            f"{type(optimizer).__name__} will see one tensor at a time, so its max_grad_norm cannot bound the norm "
-            "of all gradients. Turn it off, and clip before the step."
-        )
     for param_group, filled in zip(param_groups, optimizer.param_groups, strict=True):
         param_group.update(options_of(filled))
     return Maker(make, optimizer, is_elementwise)

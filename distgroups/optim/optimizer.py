@@ -13,6 +13,7 @@ from torch import nn
 from distgroups.backends import LiveModel, OptimizerAdapter, surroundings
 from distgroups.backends.optimizers.opening import open_as_backend_steps
 from distgroups.backends.optimizers.whole import OWNER_FIELD, Delegating, Ownership, state_by_name
+from distgroups.backends.process_groups import open_ranks
 from distgroups.backends.surroundings import Collector
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import BackendError, CheckpointError, ConfigError, warn
@@ -77,6 +78,7 @@ class WholeTensorOptimizer(Delegating):
         self._waves: list[Waves] | None = None  # from the first step on
         self._known_ids: set[int] = set()  # of the tensors that the backend steps
         self._owned: dict[str, OwnedTensor] = {}
+        self._is_consolidated = False  # since the last step
 
         # Without defaults at first, so that no group gets those of another group's optimizer.
         super().__init__(param_groups_of(plan, model, label=optimizer, takes_flat_shards=True), {})
@@ -86,7 +88,7 @@ class WholeTensorOptimizer(Delegating):
         for param_group in self._groups:
             by_label[param_group.get(LABEL)].append(param_group)
         for label, param_groups in by_label.items():
-            maker = open_maker(factory_for(makers, param_groups[0]), param_groups, plan.catalog, elementwise)
+            maker = open_maker(factory_for(makers, param_groups[0]), param_groups, plan, elementwise)
             self._makers[label] = maker
             if maker.is_elementwise:
                 self.state.update(maker.optimizer.state)
@@ -114,6 +116,7 @@ class WholeTensorOptimizer(Delegating):
                 self._step_cohort(waves)
         self._step_shards()
         self.has_stepped = True
+        self._is_consolidated = False
         return loss
 
     def _step_shards(self) -> None:
@@ -213,7 +216,7 @@ class WholeTensorOptimizer(Delegating):
         """Under DDP or ZeRO stage 0, make the first rank's `state_dict()` one that every rank can load. Collective.
 
         The other owners' state stays in that rank's host memory until the next step. Where the weights are sharded it
-        does nothing. Lightning, `prepare_trainer` and DeepSpeed's `save_checkpoint` call it by themselves.
+        does nothing. The checkpoints of accelerate, Lightning, Trainer and DeepSpeed call it by themselves.
 
         Example:
             optimizer.consolidate_state_dict()
@@ -231,6 +234,14 @@ class WholeTensorOptimizer(Delegating):
             if also_sharded or waves.is_unsharded:
                 for placed, state in waves.gather_states(self._state_of):
                     self._set_state(placed, state)
+        self._is_consolidated = True
+
+    def _consolidate_for_save_state(self) -> None:
+        if self._is_consolidated or not self.has_stepped:
+            return
+        # Some scripts call it on the first rank alone. This names the others, where the collective would only hang.
+        open_ranks("save_state with a WholeTensorOptimizer", None, None).barrier()
+        self._consolidate(also_sharded=False)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for this rank of the same job. `distgroups.save` stores what any job can load.
@@ -246,6 +257,8 @@ class WholeTensorOptimizer(Delegating):
             )
         if collector is Collector.FULL:
             self._consolidate(also_sharded=True)
+        elif collector is Collector.FIRST_RANK:
+            self._consolidate_for_save_state()
         # With whole weights on every rank, scripts and frameworks store the first rank's state dict alone.
         unsharded = [placed for waves in self._waves or () if waves.is_unsharded for placed in waves.tensors]
         if this_rank() == 0 and any(OWNER_FIELD in self._state_of(placed) for placed in unsharded):
@@ -271,3 +284,4 @@ class WholeTensorOptimizer(Delegating):
             param_group.update(options_of(loaded))
         self.param_groups = param_groups
         self.has_stepped = bool(self.state)
+        self._is_consolidated = False

@@ -126,6 +126,18 @@ def test_accelerates_own_checkpoint_resumes_it(backend, kind, tmp_path):
         assert max(distances) < 1e-5
 
 
+def shared_out_under_ddp(folder):
+    distance = through_accelerates_checkpoint("ddp", folder)
+    stored = torch.load(folder / "optimizer.bin")["state"] if dist.get_rank() == 0 else {}
+    return distance, [state for state in stored.values() if "kept_on_rank" in state]
+
+
+def test_accelerates_checkpoint_has_every_owners_state_under_ddp(tmp_path):
+    for distance, lacking in ranks.run(2, shared_out_under_ddp, tmp_path, env=SETUPS["ddp"]):
+        assert distance < 1e-5
+        assert lacking == []
+
+
 def collected_by_fsdp1():
     job = jobs.Job("fsdp1", **matrices.whole()).train(1)
     for collect in (jobs.FSDP.optim_state_dict, get_optimizer_state_dict):

@@ -5,6 +5,7 @@ import functools
 from collections import Counter
 
 import pytest
+import pytorch_optimizer
 import torch
 
 import distgroups as dg
@@ -124,12 +125,11 @@ def test_its_groups_stay_the_plans():
         optimizer.add_param_group({"params": [torch.zeros(1, requires_grad=True)]})
 
 
-def test_a_norm_over_all_gradients_is_warned_of():
-    class Lamb(torch.optim.Optimizer):
-        __init__ = functools.partialmethod(torch.optim.Optimizer.__init__, defaults={"max_grad_norm": 1.0})
-
-    with pytest.warns(dg.DistgroupsWarning, match="one tensor at a time"):
-        trained(Lamb, steps=0)
+def test_a_norm_over_all_gradients_is_refused_only_where_it_is_used():
+    with pytest.raises(dg.ConfigError, match="max_grad_norm bounds the norm of all gradients"):
+        trained(functools.partial(pytorch_optimizer.Lamb, pre_norm=True), steps=0)
+    makers = {"muon": pytorch_optimizer.Lamb, "adamw": models.adamw}
+    assert models.distance(weights(trained(makers)[0]), matrices.reference(makers)) == 0
 
 
 def test_owners_share_work_and_state_and_hold_little_at_once():

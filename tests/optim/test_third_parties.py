@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
-from distgroups.integrations.optimizers import build_optimizer
 from tests.support import ranks
 
 
@@ -72,9 +71,3 @@ def refuse_talking():
 
 def test_one_that_makes_its_own_collectives_is_refused():
     assert ranks.run(2, refuse_talking) == [2.0, 2.0]
-
-
-def test_a_lone_unknown_optimizer_is_warned_of_before_it_gets_shards():
-    plan, model, _ = build(torch.optim.SGD)
-    with pytest.warns(dg.DistgroupsWarning, match="NovoGrad will be given shards"):
-        build_optimizer(pytorch_optimizer.NovoGrad, plan, model, will_be_sharded=True)
