@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -16,6 +16,7 @@ from distgroups.checkpoint.module_entries import EntriesPlan
 from distgroups.checkpoint.pretrained import misfit_remedy
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.sharding.pieces import Piece, as_bytes
 
 
 def require_names(match: KeyMatch, entries: EntriesPlan, checkpoint: Checkpoint, live: LiveModel, strict: bool) -> None:
@@ -49,6 +50,30 @@ def _require_matching_scales(
         raise CheckpointError(
             f"The model is not quantized as {checkpoint.title} is: only one of them has {name_list(odd)}. "
             "Build it with the saved settings. Nothing was loaded."
+        )
+
+
+def require_scales_for_new_weights(
+    match: KeyMatch, entries: EntriesPlan, pieces: Mapping[str, Piece], checkpoint: Checkpoint
+) -> None:
+    """Files without a quantized weight's scales may only hold the weight that the model has already."""
+    weights = {
+        f"{entry.prefix}weight": entry
+        for entry in (entries.live[key] for key in entries.missing)
+        if not entry.local_key.endswith(module_state.EXTRA_STATE)
+    }
+    changing = []
+    for name in (name for name in weights if name in pieces and name in match.keys):
+        live = pieces[name]
+        if weights[name].local_key.startswith("weight.") or not live.data.is_floating_point():
+            stored = live._replace(data=torch.empty_like(live.data))
+            checkpoint.weights.read_into(match.keys[name][0], stored)
+            if not torch.equal(as_bytes(stored.data), as_bytes(live.data)):
+                changing.append(name)
+    if changing:
+        raise CheckpointError(
+            f"{checkpoint.title} has other values of the quantized {name_list(changing)}, and lacks their scales. "
+            "Build the model from the weights that the saved one was built from. Nothing was loaded."
         )
 
 

@@ -18,6 +18,7 @@ from distgroups.catalog import Catalog
 from distgroups.catalog.ties import forget_materialized
 from distgroups.checkpoint import adapters, group_options, module_entries
 from distgroups.checkpoint.load_checks import check_values
+from distgroups.checkpoint.load_fit import require_scales_for_new_weights
 from distgroups.checkpoint.load_join import join_plans
 from distgroups.checkpoint.load_plan import (
     Destination,
@@ -130,6 +131,7 @@ def check_load(
             raise ConfigError(f'options is "auto", "checkpoint" or "optimizer", not {options!r}.')
         destination = Destination.of(catalog, model, optimizer, layout, ranks, checkpoint.weights.specs)
         plan = plan_weights(destination, checkpoint, strict)
+        require_scales_for_new_weights(plan.match, plan.entries, destination.pieces, plan.checkpoint)
         plan = with_schedulers(plan, scheduler, restores_options=optimizer is not None)
         if optimizer is not None:
             plan = with_optimizer(plan, options)
@@ -272,10 +274,10 @@ def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_entries: list
     adapters.warn_of_other_scaling(plan.checkpoint, plan.destination.live)
     left_as_they_were = module_entries.missing_beside(plan.entries, plan.match.keys)
     if left_as_they_were:
-        warn(
-            f"{plan.checkpoint.title} lacks {name_list(left_as_they_were)}, so they stay as they were. "
-            "A quantized layer is then right only if it was made from the same weights as the saved one."
-        )
+        warn(f"{plan.checkpoint.title} lacks {name_list(left_as_they_were)}, so they stay as they were.")
+    for update in () if plan.state is None else plan.state.additions:
+        if update.is_missing:
+            warn(f"{plan.checkpoint.title} lacks what the state_dict() of {update.title} adds, so that starts afresh.")
     manifest = plan.checkpoint.manifest
     if plan.state is not None and manifest is not None and manifest.schedulers and not plan.schedule_updates:
         warn(

@@ -154,6 +154,11 @@ class AdditionsUpdate(NamedTuple):
 
     members: list[NamedParam]
     value: Any  # encoded
+    is_missing: bool = False  # the optimizer adds something, and the checkpoint is of a kind that does not have it
+
+    @property
+    def title(self) -> str:
+        return _title(self.members)
 
     def apply(self, fields_by_name: Mapping[str, Mapping[str, Any]]) -> None:
         def read_tensor(key: str) -> torch.Tensor:
@@ -198,7 +203,8 @@ def plan_additions(
             additions = [one.additions for one in found.values() if one.additions is not None]
             updates.append(AdditionsUpdate(members, _value_for(members, additions, saved_names)))
         elif own_state_dict.has_own_loader(delegate) and delegate is members[0].optimizer.inner:
-            updates.append(AdditionsUpdate(members, values.encode({})))
+            is_missing = bool(origins) and bool(own_state_dict.additions(delegate))
+            updates.append(AdditionsUpdate(members, values.encode({}), is_missing))
     return updates
 
 

@@ -345,3 +345,15 @@ def test_a_changed_plan_wins_over_the_options_inside_a_wrappers_state_dict(tmp_p
     plan, model, optimizer = alone(lookahead, lr=0.5)
     dg.load(plan, model, tmp_path, optimizer)
     assert [group["lr"] for group in optimizer.optimizer.param_groups] == [group["lr"] for group in plan.groups(model)]
+
+
+def test_a_checkpoint_without_what_the_optimizer_adds_says_so(tmp_path, monkeypatch):
+    plan, model, optimizer = alone(pytorch_optimizer.StableSPAM)
+    optimizer.step()
+    with monkeypatch.context() as patch:  # as version 2 saved it
+        patch.delattr(pytorch_optimizer.StableSPAM, "state_dict")
+        dg.save(plan, model, tmp_path, optimizer)
+    plan, model, optimizer = alone(pytorch_optimizer.StableSPAM)
+    with pytest.warns(dg.DistgroupsWarning, match=r"lacks what the state_dict\(\) of StableSPAM adds"):
+        dg.load(plan, model, tmp_path, optimizer)
+    assert optimizer.state[model.embed.weight]["exp_avg"].any()

@@ -338,3 +338,23 @@ def test_nan_in_a_materialized_model_is_an_error_once_it_has_been_loaded():
     assert dg.verify(catalog, model, raise_on_error=False).ok
     dg.update(catalog, model, {"weight": torch.tensor([torch.nan])})
     assert not dg.verify(catalog, model, raise_on_error=False).ok
+
+
+class Quantized(torch.nn.Module):
+    def __init__(self, codes):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor(codes, dtype=torch.int8), requires_grad=False)
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}scale"] = torch.ones(1)
+
+
+def test_a_quantized_weight_without_its_scale_loads_only_over_itself(tmp_path):
+    save_file({"weight": torch.tensor([1, 2], dtype=torch.int8)}, tmp_path / "model.safetensors")
+    same, other = Quantized([1, 2]), Quantized([3, 4])
+    with pytest.warns(dg.DistgroupsWarning, match="lacks scale"):
+        dg.load(dg.Catalog.of(same), same, tmp_path)
+    with pytest.raises(dg.CheckpointError, match="lacks their scales"):
+        dg.load(dg.Catalog.of(other), other, tmp_path)
+    assert other.weight.tolist() == [3, 4]

@@ -176,7 +176,7 @@ def averages(folder):
         assert average.count == 7
         assert models.distance(jobs.whole_weights(average.copy), jobs.whole_weights(models.tiny(1))) == 0
     assert average.copy.embed.weight.to_local().shape[0] < models.VOCABULARY
-    with pytest.warns(dg.DistgroupsWarning, match="load_state_dict is not called"):
+    with pytest.raises(dg.ConfigError, match="adds cannot be saved"):
         dg.Checkpoints(folder, dg.Catalog.of(model), model, state={"ema": Average(jobs.fsdp1(models.tiny()), 0)})
 
 

@@ -95,17 +95,26 @@ def title_of(name: str) -> str:
 
 def _loads_itself(title: str, module: nn.Module) -> bool:
     """Whether to go through the module's own `load_state_dict`, which may restore more than its tensors."""
-    library = getattr(type(module).load_state_dict, "__module__", "").partition(".")[0]
-    if library in ("torch", "deepspeed"):
+    if not _is_users_method(module, "load_state_dict"):
         return False
     live = LiveModel(module)
     if all(live.shape(ref.tensor) == tuple(ref.tensor.shape) for ref in live.parameters.values()):
         return True
+    if _is_users_method(module, "state_dict"):
+        raise ConfigError(
+            f"{title} is sharded by FSDP1 or ZeRO-3, so what its own state_dict() adds cannot be saved. Keep that in "
+            "get_extra_state() instead, or pass the sharded module and an object with the rest under two names."
+        )
     warn(
         f"{title} is sharded by FSDP1 or ZeRO-3, so it is kept as a model and its own load_state_dict is not called. "
         "Keep anything else that it needs in a buffer, or in get_extra_state."
     )
     return False
+
+
+def _is_users_method(module: nn.Module, method: str) -> bool:
+    library = getattr(getattr(type(module), method), "__module__", "").partition(".")[0]
+    return library not in ("torch", "deepspeed")
 
 
 def _device_in_use() -> torch.device | None:
