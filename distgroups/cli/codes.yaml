@@ -109,7 +109,7 @@
         Split the layers, or change the rules, so that every stage has as many groups. Or use bf16 at ZeRO stage 1 with
         `"data_types": {"grad_accum_dtype": "fp32"}`.
     replicas-differ:
-      cause: Copies of a tensor that should be equal differ by a bit or more.
+      cause: Copies of a tensor that should be equal differ by a bit or more. Without any wrapper, this is a warning.
       remedy: Seed or load alike on every rank. If they should differ, pass `layout=dg.Layout(local=...)`.
     gradient-unreduced:
       cause: DDP or FSDP leaves out a trainable tensor, so its copies will drift apart. This is a warning.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -17,9 +16,11 @@ from distgroups.base.errors import warn
 from distgroups.base.report import Report, VerificationError
 from distgroups.integrations.training_audit import TrainingAudit
 from distgroups.planning import Plan
+from distgroups.planning.grouping import Group
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.ranks import require_timeout
-from distgroups.verification import group_stats, ignored_codes, verify
+from distgroups.verification import ignored_codes, verify
+from distgroups.verification.stats import stats_of_groups
 from distgroups.verification.training.history import FIRST_STEPS
 
 Stats = dict[str, float]
@@ -76,8 +77,8 @@ class Monitor:
     def measure(self, model: nn.Module, optimizer: Any, *, is_only_optimizer: bool) -> Stats:
         """One of several optimizers is measured on its own parameters: the others' gradients are not final."""
         try:
-            plan = self.plan if is_only_optimizer else _part_stepped_by(optimizer, self.plan, model)
-            return group_stats(plan, model, optimizer, layout=self._layout, timeout=self.timeout)
+            groups = self.plan.planned_groups if is_only_optimizer else _groups_stepped_by(optimizer, self.plan, model)
+            return stats_of_groups(self.plan.catalog, groups, model, optimizer, self._layout, self.timeout)
         except Exception as error:
             if self._raise_on_error:
                 raise
@@ -86,10 +87,10 @@ class Monitor:
             )
             return {}
 
-    def _warn_once(self, subject: Hashable, message: str) -> None:
+    def _warn_once(self, kind: Hashable, message: str) -> None:
         is_first_rank = not dist.is_initialized() or dist.get_rank(self._layout.group) == 0
-        if is_first_rank and subject not in self._warned_about:
-            self._warned_about.add(subject)
+        if is_first_rank and kind not in self._warned_about:
+            self._warned_about.add(kind)
             warn(message)
 
 
@@ -152,18 +153,16 @@ class MonitoredRun:
         return _merge(measured)
 
 
-def _part_stepped_by(optimizer: Any, plan: Plan, model: nn.Module) -> Plan:
-    """The plan, with each group narrowed to the parameters that `optimizer` holds."""
+def _groups_stepped_by(optimizer: Any, plan: Plan, model: nn.Module) -> Sequence[Group]:
+    """The plan's groups, each narrowed to the parameters that `optimizer` holds."""
     held_ids = {id(held.param) for adapter in open_optimizers(LiveModel(model), optimizer) for held in adapter.params}
     held_names = {name for name, param in plan.catalog.bind(model).items() if id(param) in held_ids}
     narrowed = []
-    for param_group in plan.layout:
+    for param_group in plan.planned_groups:
         names = tuple(name for name in param_group.names if name in held_names)
         if names:
             narrowed.append(param_group._replace(names=names))
-    part = copy.copy(plan)
-    vars(part)["layout"] = tuple(narrowed)
-    return part
+    return narrowed
 
 
 def _merge(measured: Iterable[Stats]) -> Stats:

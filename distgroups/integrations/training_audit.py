@@ -17,7 +17,7 @@ from distgroups.planning import Plan
 from distgroups.sharding.layout import Layout
 from distgroups.verification.checks import CHECKS
 from distgroups.verification.job import Needs
-from distgroups.verification.training.auditor import Auditor, Subject
+from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import History
 
 # The callback runs the others itself, through `verify`.
@@ -56,11 +56,11 @@ class TrainingAudit:
         self._shared.update(finding.kind for finding in report.findings)
         return report
 
-    def subject_of(self, history: History, histories: Sequence[History]) -> Subject | None:
+    def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None:
         model = self._model()
         if model is None or history.optimizer not in self._optimizers:
             return None
-        return Subject(model, self._plan, [history.optimizer()])
+        return Expectation(model, self._plan, [history.optimizer()])
 
     def found(self, finding: Finding) -> None:
         """It is said by `share_news`."""

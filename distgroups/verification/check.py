@@ -147,7 +147,7 @@ def agreement_check(
     """A check that `describe` gives the same on all ranks of a pipeline stage, or `across_stages` on all."""
 
     def observe(job: Job) -> list[Observation[Properties]]:
-        return [Observation("" if across_stages else str(job.stage), describe(job))]
+        return [Observation("" if across_stages else job.scope, describe(job))]
 
     return Check(
         codes=(code,),
@@ -161,7 +161,7 @@ def agreement_check(
     )
 
 
-def _differences_from_majority(code: Code, stage: str, variants: Sequence[Variant[Properties]]) -> Iterator[Fault]:
+def _differences_from_majority(code: Code, topic: str, variants: Sequence[Variant[Properties]]) -> Iterator[Fault]:
     majority, *minorities = variants
     for minority in minorities:
         yield code.fault(ranks=minority.ranks)

@@ -29,8 +29,8 @@ _MAX_VARIANTS = 8
 _MAX_TOPICS = 8
 
 
-class Subject(NamedTuple):
-    """What one observation is about."""
+class Question(NamedTuple):
+    """What one observation answers. The answers of all ranks to one question are compared."""
 
     check_number: int  # in the list of checks
     topic: str
@@ -39,21 +39,21 @@ class Subject(NamedTuple):
 class Observed(NamedTuple):
     """All that one rank has observed."""
 
-    values: dict[Subject, Any]
+    values: dict[Question, Any]
     not_checked: list[str]
 
 
 class _Summary(NamedTuple):
     """What a rank sends first. Its size does not depend on the number of tensors."""
 
-    texts: list[tuple[Subject, str]]  # the hash of each value; or its JSON, if the check is always compared
+    texts: list[tuple[Question, str]]  # the hash of each value; or its JSON, if the check is always compared
     not_checked: list[str]
 
 
 class _Comparison(NamedTuple):
-    """A subject that must be compared, and its variants."""
+    """A question that must be compared, and its variants."""
 
-    subject: Subject
+    question: Question
     variants: list[list[int]]  # the ranks of each, the majority first
     senders: list[int]  # the ranks whose values are fetched
 
@@ -81,7 +81,7 @@ def observe(checks: Sequence[Check[Any]], job: Job, goes_on_after_errors: bool =
             if isinstance(result, NotChecked):
                 observed.not_checked.append(result.what)
             else:
-                observed.values[Subject(number, result.topic)] = result.value
+                observed.values[Question(number, result.topic)] = result.value
     return observed
 
 
@@ -103,15 +103,15 @@ def compare(checks: Sequence[Check[Any]], observed: Observed, ignored: frozenset
     triage = _parse(_Triage, ranks.reduce(summary, functools.partial(_triage, checks, ignored)))
     if not triage.pending:
         return report_from(triage.report)
-    requested = [observed.values[one.subject] if ranks.rank in one.senders else None for one in triage.pending]
+    requested = [observed.values[one.question] if ranks.rank in one.senders else None for one in triage.pending]
     return report_from(ranks.reduce(requested, functools.partial(_complete_report, checks, ignored, triage)))
 
 
 def pack(checks: Sequence[Check[Any]], observed: Observed) -> tuple[Any, dict[str, Any]]:
     """For ranks that will not be there to be asked again: the summary, and the values by their hashes."""
     summary = _summarize(checks, observed)
-    hashed = [(subject, text) for subject, text in summary.texts if not _is_sent_whole(checks, subject)]
-    return summary, {text: observed.values[subject] for subject, text in hashed}
+    hashed = [(question, text) for question, text in summary.texts if not _is_sent_whole(checks, question)]
+    return summary, {text: observed.values[question] for question, text in hashed}
 
 
 def compare_packed(
@@ -127,62 +127,62 @@ def compare_packed(
     """
     triage = _triage(checks, ignored, summaries)
     results = _Results(checks, ignored)
-    for subject, variants, senders in triage.pending:
-        values = {rank: fetch(_text_of(subject, _Summary(*summaries[rank]))) for rank in senders}
-        results.add(subject, variants, {rank: value for rank, value in values.items() if value is not None})
+    for question, variants, senders in triage.pending:
+        values = {rank: fetch(_text_of(question, _Summary(*summaries[rank]))) for rank in senders}
+        results.add(question, variants, {rank: value for rank, value in values.items() if value is not None})
     return results.report(report_from(triage.report), reworded)
 
 
-def _text_of(subject: Subject, summary: _Summary) -> str:
-    return next(text for other, text in summary.texts if Subject(*other) == subject)
+def _text_of(question: Question, summary: _Summary) -> str:
+    return next(text for other, text in summary.texts if Question(*other) == question)
 
 
-def _is_sent_whole(checks: Sequence[Check[Any]], subject: Subject) -> bool:
-    return checks[subject.check_number].when is When.ALWAYS
+def _is_sent_whole(checks: Sequence[Check[Any]], question: Question) -> bool:
+    return checks[question.check_number].when is When.ALWAYS
 
 
 def _summarize(checks: Sequence[Check[Any]], observed: Observed) -> _Summary:
     texts = []
-    for subject, value in observed.values.items():
-        texts.append((subject, json.dumps(value) if _is_sent_whole(checks, subject) else short_hash(value)))
+    for question, value in observed.values.items():
+        texts.append((question, json.dumps(value) if _is_sent_whole(checks, question) else short_hash(value)))
     return _Summary(texts, observed.not_checked)
 
 
 def _triage(checks: Sequence[Check[Any]], ignored: frozenset[str], received: dict[int, Any]) -> _Triage:
     """On one rank: compare the values that came whole, and decide which others to fetch."""
-    texts: dict[Subject, dict[int, str]] = defaultdict(dict)
+    texts: dict[Question, dict[int, str]] = defaultdict(dict)
     not_checked: dict[str, None] = {}
     for rank, data in received.items():
         summary = _Summary(*data)
         not_checked.update(dict.fromkeys(summary.not_checked))
-        for subject, text in summary.texts:
-            texts[Subject(*subject)][rank] = text
-    variants = {subject: ranks_by_value(texts[subject]) for subject in sorted(texts)}
+        for question, text in summary.texts:
+            texts[Question(*question)][rank] = text
+    variants = {question: ranks_by_value(texts[question]) for question in sorted(texts)}
 
     results = _Results(checks, ignored)
-    for subject, its_variants in variants.items():
-        if _is_sent_whole(checks, subject):
-            values = {ranks[0]: json.loads(texts[subject][ranks[0]]) for ranks in its_variants}
-            results.add(subject, its_variants, values)
+    for question, its_variants in variants.items():
+        if _is_sent_whole(checks, question):
+            values = {ranks[0]: json.loads(texts[question][ranks[0]]) for ranks in its_variants}
+            results.add(question, its_variants, values)
     pending = list(_pending_comparisons(checks, variants))
-    hidden = (checks[one.subject.check_number].hides for one in pending)
+    hidden = (checks[one.question.check_number].hides for one in pending)
     not_checked.update(dict.fromkeys(what for what in hidden if what is not None))
     return _Triage(dataclasses.asdict(results.report(Report(skipped=tuple(not_checked)))), pending)
 
 
 def _pending_comparisons(
-    checks: Sequence[Check[Any]], variants: Mapping[Subject, list[list[int]]]
+    checks: Sequence[Check[Any]], variants: Mapping[Question, list[list[int]]]
 ) -> Iterator[_Comparison]:
-    disputed = {checks[subject.check_number] for subject, its_variants in variants.items() if len(its_variants) > 1}
+    disputed = {checks[question.check_number] for question, its_variants in variants.items() if len(its_variants) > 1}
     topics_fetched = 0
-    for subject, its_variants in variants.items():
-        check = checks[subject.check_number]
+    for question, its_variants in variants.items():
+        check = checks[question.check_number]
         fetched_variants = its_variants if check.needs_all_variants else its_variants[:_MAX_VARIANTS]
         senders = [ranks[0] for ranks in fetched_variants]
         if check.when is When.ANY_OBSERVED:
-            yield _Comparison(subject, its_variants, senders)
+            yield _Comparison(question, its_variants, senders)
         elif check.when is When.RANKS_DIFFER and len(its_variants) > 1 and disputed.isdisjoint(check.explained_by):
-            yield _Comparison(subject, its_variants, senders if topics_fetched < _MAX_TOPICS else [])
+            yield _Comparison(question, its_variants, senders if topics_fetched < _MAX_TOPICS else [])
             topics_fetched += 1
 
 
@@ -193,7 +193,7 @@ def _complete_report(
     results = _Results(checks, ignored)
     for number, comparison in enumerate(triage.pending):
         values = {rank: received[rank][number] for rank in comparison.senders}
-        results.add(comparison.subject, comparison.variants, values)
+        results.add(comparison.question, comparison.variants, values)
     return dataclasses.asdict(results.report(report_from(triage.report)))
 
 
@@ -207,12 +207,12 @@ class _Results:
         self._sampled_codes: set[str] = set()
         self._not_checked: list[str] = []
 
-    def add(self, subject: Subject, variant_ranks: list[list[int]], values: Mapping[int, Any]) -> None:
+    def add(self, question: Question, variant_ranks: list[list[int]], values: Mapping[int, Any]) -> None:
         """`values` are by the first rank of each variant whose value is at hand."""
-        check = self._checks[subject.check_number]
+        check = self._checks[question.check_number]
         parsed = {rank: _parse(check.value_type, value) for rank, value in values.items()}
         variants = [Variant(ranks, parsed.get(ranks[0])) for ranks in variant_ranks]
-        for result in check.compare(subject.topic, variants):
+        for result in check.compare(question.topic, variants):
             if isinstance(result, NotChecked):
                 self._not_checked.append(result.what)
                 continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,13 +14,13 @@ from distgroups.backends.optimizers import open_master_keepers
 from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog, changes
 from distgroups.planning import Plan, catalog_of
+from distgroups.sharding.agreement import replicas_key
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, is_made_of_others
 from distgroups.sharding.ranks import Ranks
 from distgroups.verification import averages, values
-
-if TYPE_CHECKING:
-    from distgroups.verification.training.look import Look
+from distgroups.verification.training.look import Look
+from distgroups.verification.training.peers import Peers
 
 CATALOG_STALE_NAME = "catalog-stale"
 
@@ -53,7 +53,9 @@ class Job:
         ignored: frozenset[str],
         layout: Layout,
         ranks: Ranks,
+        peers: Peers | None = None,
     ) -> None:
+        """With `peers`, only the ranks and the tensors that a wrapper joins are expected to agree."""
         if model is None and (optimizer is not None or layout.shared):
             raise ConfigError("verify needs the model to check an optimizer or shared tensors.")
         self.catalog = catalog_of(plan_or_catalog)
@@ -61,6 +63,9 @@ class Job:
         self.layout = layout
         self.ranks = ranks
         self.stage = self.catalog.stage if layout.stage is None else layout.stage
+        # Equal on the ranks that must have the same model. Beyond its peers there may be other stages, or other jobs.
+        self.scope = str(self.stage) if peers is None else f"{self.stage}/{replicas_key(peers.ranks)}"
+        self._peers = peers
         self.arguments = {
             "plan given": isinstance(plan_or_catalog, Plan),
             "model given": model is not None,
@@ -149,9 +154,17 @@ class Job:
         return averages.averaged_names(self.live)
 
     @functools.cached_property
+    def local_names(self) -> set[str]:
+        """The parameters of which each rank has its own. Whatever is uncoupled from the peers may be hand-placed."""
+        declared = self.layout.local_names(self.catalog)
+        if self._peers is None:
+            return declared
+        return declared | {entry.name for entry in self.catalog if entry.name in self._peers.uncoupled_names}
+
+    @functools.cached_property
     def rank_specific_names(self) -> set[str]:
         """The parameters that may rightly differ by rank: local ones, and averages, which one rank may keep."""
-        return self.layout.local_names(self.catalog) | self.averaged_names
+        return self.local_names | self.averaged_names
 
     @functools.cached_property
     def pieces(self) -> dict[str, Piece]:

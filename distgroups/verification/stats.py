@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends import LiveModel, OptimizerAdapter, open_optimizers
 from distgroups.backends.process_groups import open_ranks
 from distgroups.base.errors import ConfigError, warn
-from distgroups.catalog import Entry
+from distgroups.catalog import Catalog
 from distgroups.catalog.catalog import bind
 from distgroups.planning import Plan
+from distgroups.planning.grouping import Group
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.pieces import Piece, first_replica, rank_set
 from distgroups.verification import averages
@@ -42,8 +42,6 @@ def group_stats(
     optimizer: Any = None,
     *,
     layout: Layout | None = None,
-    local: Callable[[Entry], Any] | None = None,
-    group: dist.ProcessGroup | None = None,
     timeout: float | None = None,
 ) -> dict[str, float]:
     """The L2 norms of each group, as ``{"weight_norm/<group_id>": ..., "grad_norm/<group_id>": ...}``. Collective.
@@ -53,36 +51,47 @@ def group_stats(
 
     Args:
         layout: How the ranks rightly differ. A group's norm covers all stages, and every rank's local tensors.
-            `local` and `group` give those fields singly.
 
     Example:
         >>> sorted(dg.group_stats(plan, model, optimizer))
         ['lr/default', 'lr/no_decay', 'weight_norm/default', 'weight_norm/no_decay']
     """
-    layout = resolve_layout(layout, local=local, group=group)
+    return stats_of_groups(plan.catalog, plan.planned_groups, model, optimizer, resolve_layout(layout), timeout)
+
+
+def stats_of_groups(
+    catalog: Catalog, groups: Sequence[Group], model: nn.Module, optimizer: Any, layout: Layout, timeout: float | None
+) -> dict[str, float]:
+    """As `group_stats`, for groups that may be only a part of a plan's."""
     ranks = open_ranks("group_stats", layout.group, timeout)
     stage_ranks = rank_set(ranks.members)
     if layout.stage is not None:  # a tensor may seem replicated on all ranks, and is so only within its stage
         stage_ranks = rank_set(rank for rank, stage in ranks.gather(layout.stage).items() if stage == layout.stage)
     with ranks.fail_at_next_collective():
-        averaged_copy = averages.copy_inside(plan.catalog, model)
+        averaged_copy = averages.copy_inside(catalog, model)
         live = LiveModel(model if averaged_copy is None else averaged_copy)
-        measured = _measure(plan, live, optimizer, layout, stage_ranks, ranks.rank)
+        measured = _measure(catalog, groups, live, optimizer, layout, stage_ranks, ranks.rank)
     return ranks.reduce(measured, _total)
 
 
 def _measure(
-    plan: Plan, live: LiveModel, optimizer: Any, layout: Layout, stage_ranks: frozenset[int], rank: int
+    catalog: Catalog,
+    groups: Sequence[Group],
+    live: LiveModel,
+    optimizer: Any,
+    layout: Layout,
+    stage_ranks: frozenset[int],
+    rank: int,
 ) -> _Measured:
-    params = _bind(plan, live)
+    params = _bind(catalog, live)
     loss_scales = _pending_loss_scales([*open_optimizers(live, optimizer), *ABOUT_TO_STEP.get()])
-    local_names = layout.local_names(plan.catalog)
-    shared_labels = {plan.catalog[name].name: label for label, name in layout.shared.items()}
+    local_names = layout.local_names(catalog)
+    shared_labels = {catalog[name].name: label for label, name in layout.shared.items()}
     later_copies = {id(tie.tensor) for tie in live.stage_ties().values() if not tie.is_first_copy}
 
     norms = _Norms()
     shared_norms: dict[str, _Norms] = {label: _Norms() for label in layout.shared}
-    for param_group in plan.planned_groups:
+    for param_group in groups:
         for name in param_group.names:
             param = params[name]
             if id(param) in later_copies:
@@ -98,17 +107,17 @@ def _measure(
                 into.add(f"grad_norm/{param_group.id}", gradient, scale)
     return _Measured(
         stage=live.pipeline_stage() if layout.stage is None else layout.stage,
-        fingerprint=plan.catalog.fingerprint(),
-        rates=_rates(plan, live, optimizer, params),
+        fingerprint=catalog.fingerprint(),
+        rates=_rates(groups, live, optimizer, params),
         norms=norms.totals(),
         shared_norms={label: its_norms.totals() for label, its_norms in shared_norms.items()},
     )
 
 
-def _bind(plan: Plan, live: LiveModel) -> Mapping[str, torch.Tensor]:
-    if averages.changes_beside_averages(plan.catalog, live):
-        return bind(plan.catalog, live)  # which raises, and lists the changes
-    return {entry.name: live.parameters[entry.name].tensor for entry in plan.catalog}
+def _bind(catalog: Catalog, live: LiveModel) -> Mapping[str, torch.Tensor]:
+    if averages.changes_beside_averages(catalog, live):
+        return bind(catalog, live)  # which raises, and lists the changes
+    return {entry.name: live.parameters[entry.name].tensor for entry in catalog}
 
 
 def _pending_loss_scales(optimizers: Iterable[OptimizerAdapter]) -> dict[int, float]:
@@ -121,7 +130,9 @@ def _pending_loss_scales(optimizers: Iterable[OptimizerAdapter]) -> dict[int, fl
     return scales
 
 
-def _rates(plan: Plan, live: LiveModel, optimizer: Any, params: Mapping[str, torch.Tensor]) -> dict[str, float]:
+def _rates(
+    groups: Sequence[Group], live: LiveModel, optimizer: Any, params: Mapping[str, torch.Tensor]
+) -> dict[str, float]:
     by_param = {}
     for adapter in open_optimizers(live, optimizer):
         why_unknown = adapter.why_params_unknown()
@@ -131,7 +142,7 @@ def _rates(plan: Plan, live: LiveModel, optimizer: Any, params: Mapping[str, tor
         by_param.update({id(held.param): by_group[held.group_index] for held in adapter.params})
     return {
         f"lr/{param_group.id}": by_param[id(params[name])]
-        for param_group in plan.planned_groups
+        for param_group in groups
         for name in param_group.names
         if id(params[name]) in by_param
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from distgroups.backends.process_groups import open_ranks
 from distgroups.base.errors import ConfigError, DistgroupsError, RankError, warn
 from distgroups.base.report import Finding, Report, VerificationError
 from distgroups.base.text import suggest
-from distgroups.catalog import Catalog, Entry
+from distgroups.catalog import Catalog
 from distgroups.planning import Plan
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.verification import comparison
@@ -36,10 +36,6 @@ def verify(
     raise_on_error: bool = True,
     ignore: str | Iterable[str] = (),
     layout: Layout | None = None,
-    group: dist.ProcessGroup | None = None,
-    stage: int | str | None = None,
-    shared: Mapping[str, str] | None = None,
-    local: Callable[[Entry], Any] | None = None,
 ) -> Report:
     """Check the job against the catalog and the plan. Collective; it changes nothing.
 
@@ -51,13 +47,13 @@ def verify(
         values: Whether to read the weights, to compare replicas and master copies.
         timeout: Seconds to wait for the other ranks before naming the absent ones. By default, the process group's.
         ignore: A finding's code, or several, to leave out. The report lists them as not checked.
-        layout: How the ranks rightly differ. `group`, `stage`, `shared` and `local` give its fields singly.
+        layout: How the ranks rightly differ.
 
     Example:
         >>> dg.verify(plan, model, optimizer).ok
         True
     """
-    layout = resolve_layout(layout, group=group, stage=stage, shared=shared, local=local)
+    layout = resolve_layout(layout)
     ignored = ignored_codes(ignore)
     ranks = open_ranks("verify", layout.group, timeout)
     cause = None

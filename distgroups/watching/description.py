@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
+from typing import NamedTuple
 
 from distgroups.base.text import fold
 from distgroups.integrations.accelerator import launcher_flag
 from distgroups.verification.job import Job
 from distgroups.verification.training.history import host_number
-from distgroups.watching.status import GroupStatus, OptimizerStatus
-
-# Its name, the launcher's flag for it, and a part of the names of its backends.
-_LAUNCHED = (("FSDP", "ACCELERATE_USE_FSDP", "sdp"), ("DeepSpeed", "ACCELERATE_USE_DEEPSPEED", "zero"))
+from distgroups.watching.status import GroupStatus, OptimizerStatus, name_backends
 
 
-def backends_not_run(optimizers: Iterable[OptimizerStatus]) -> list[str]:
+class _Launched(NamedTuple):
+    """Something that accelerate's launcher can ask for."""
+
+    title: str
+    flag: str
+    backends: frozenset[str]  # any of which is that
+
+
+_LAUNCHED = (
+    _Launched("FSDP", "ACCELERATE_USE_FSDP", frozenset({"fsdp1", "fsdp2", "hsdp"})),
+    _Launched("DeepSpeed", "ACCELERATE_USE_DEEPSPEED", frozenset({"zero0", "zero1", "zero2", "zero3"})),
+)
+
+
+def backends_not_run(optimizers: Collection[OptimizerStatus]) -> list[str]:
     """Without GPUs, accelerate silently runs something else than its launcher asked for."""
-    ran = " and ".join(dict.fromkeys(one.backend for one in optimizers))
+    if not optimizers:
+        return []
+    ran = list(dict.fromkeys(backend for one in optimizers for backend in one.backends))
+    instead = f"{name_backends(ran)} ran instead"
     return [
-        f"{title} (the launcher asked for it, and {ran} ran instead; see distgroups.create_accelerator)"
-        for title, flag, word in _LAUNCHED
-        if launcher_flag(flag) and ran and word not in ran
+        f"{asked.title} (the launcher asked for it, and {instead}; see distgroups.create_accelerator)"
+        for asked in _LAUNCHED
+        if launcher_flag(asked.flag) and asked.backends.isdisjoint(ran)
     ]
 
 
@@ -47,12 +62,11 @@ def describe_optimizer(job: Job) -> OptimizerStatus:
             example=fold(names)[0],
         )
         groups.append(group)
-    wrappers = [backend for backend in backends if backend != "plain"]
     return OptimizerStatus(
         key=look.history.key,
         class_name=optimizer.class_name,
         model=job.live.root.cls.__name__,
-        backend=" and ".join(wrappers) or "no wrapper",
+        backends=tuple(backend for backend in backends if backend != "plain"),
         ranks=job.ranks.size,
         steps=look.history.step,
         latest_look=look.history.step,

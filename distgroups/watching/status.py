@@ -38,7 +38,7 @@ class OptimizerStatus:
     key: str
     class_name: str
     model: str  # its class
-    backend: str
+    backends: tuple[str, ...]  # none if there is no wrapper
     ranks: int
     steps: int
     latest_look: int  # its step
@@ -122,11 +122,15 @@ def summary_of(statuses: Sequence[Status]) -> str:
     return "\n".join(lines)
 
 
+def name_backends(backends: Sequence[str]) -> str:
+    return " and ".join(backends) or "no wrapper"
+
+
 def _headline(optimizer: OptimizerStatus) -> str:
     ranks = "1 rank" if optimizer.ranks == 1 else f"{optimizer.ranks} ranks"
     steps = "1 step" if optimizer.steps == 1 else f"{optimizer.steps} steps"
     since = "" if optimizer.latest_look == optimizer.steps else f", last checked at step {optimizer.latest_look}"
-    return f"{optimizer.model}, {optimizer.backend}, {ranks}: {steps} of {optimizer.class_name}{since}"
+    return f"{optimizer.model}, {name_backends(optimizer.backends)}, {ranks}: {steps} of {optimizer.class_name}{since}"
 
 
 def _groups_table(groups: Sequence[GroupStatus]) -> str:

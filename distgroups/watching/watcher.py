@@ -27,9 +27,10 @@ from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.ranks import this_rank
 from distgroups.verification import ignored_codes
 from distgroups.verification.checks import CHECKS, FAMILIES
-from distgroups.verification.training.auditor import Auditor, Subject
+from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import History
 from distgroups.watching.description import backends_not_run, describe_optimizer
+from distgroups.watching.expectations import Expectations
 from distgroups.watching.models import all_modules, remember_modules_before_freezing
 from distgroups.watching.settings import VARIABLE, Settings
 from distgroups.watching.status import (
@@ -41,7 +42,6 @@ from distgroups.watching.status import (
     summary_of,
     write_whole,
 )
-from distgroups.watching.subjects import Subjects
 
 _ENDING_PATIENCE = 20.0  # seconds that a rank waits for the others, before it ends the job without them
 _current: Watcher | None = None
@@ -123,7 +123,7 @@ class Watcher:
         ties = TieLog()
         for module in existing_modules:
             ties.add_existing(module)
-        self._subjects = Subjects(ties)
+        self._expectations = Expectations(ties)
         self.auditor = Auditor(self, self._name, CHECKS, settings.every, frozenset(settings.ignore), Layout())
         ties.listen(self.auditor.hooks)
         remember_modules_before_freezing(self.auditor.hooks)
@@ -140,7 +140,7 @@ class Watcher:
         return report_of([self._status()])
 
     def amend(self, plan: Plan | None, ignored: frozenset[str], layout: Layout, report_path: Path | None) -> None:
-        self._subjects.given_plan = plan or self._subjects.given_plan
+        self._expectations.given_plan = plan or self._expectations.given_plan
         self._report_path = report_path or self._report_path
         self.auditor.ignored |= ignored
         if layout != Layout():
@@ -162,8 +162,8 @@ class Watcher:
 
     # What the auditor calls.
 
-    def subject_of(self, history: History, histories: Sequence[History]) -> Subject | None:
-        return self._subjects.subject_of(history, histories)
+    def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None:
+        return self._expectations.expectation_for(history, histories)
 
     def found(self, finding: Finding) -> None:
         self._publish()
@@ -208,7 +208,7 @@ class Watcher:
 
     def _status(self) -> Status:
         not_checked = backends_not_run(self._optimizers.values()) + self.auditor.not_checked
-        if self._subjects.given_plan is not None and not self._subjects.given_plan_was_used:
+        if self._expectations.given_plan is not None and not self._expectations.given_plan_was_used:
             not_checked.insert(0, "the plan that was given (no model that is trained has its names)")
         return Status(
             rank=self._rank,

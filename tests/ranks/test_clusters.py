@@ -28,7 +28,8 @@ def test_a_restarted_job_does_not_meet_the_dead_attempt(tmp_path):
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     launcher = ["torchrun", "--nproc-per-node", 2, "--max-restarts", 1, *meeting]
     text = launched(tmp_path / "log", *launcher, "tests/ranks/restarted.py")
-    assert "rank 0 finished attempt 1" in text and "rank 1 finished attempt 1" in text
+    assert "rank 0 finished attempt 1" in text
+    assert "rank 1 finished attempt 1" in text
 
 
 class KilledError(BaseException):

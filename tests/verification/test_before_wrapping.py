@@ -57,7 +57,7 @@ def plan_differs(fault):
     odd = dist.get_rank() == 1
     plan = models.plan_of(models.tiny(), **(fault if odd else {}))
     if odd and not fault:
-        vars(plan)["layout"] = plan.layout[::-1]
+        plan._planned_groups = plan.planned_groups[::-1]
     return raised(plan)
 
 
@@ -89,7 +89,7 @@ def test_ranks_that_never_arrive_are_named(missing):
 
 def fails_inside():
     model = models.tiny()
-    return raised(models.plan_of(model), model, local=lambda entry: 1 / (dist.get_rank() - 1) > 5)
+    return raised(models.plan_of(model), model, layout=dg.Layout(local=lambda entry: 1 / (dist.get_rank() - 1) > 5))
 
 
 def test_a_rank_that_fails_inside_the_check_fails_all():

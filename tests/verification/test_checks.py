@@ -54,4 +54,6 @@ def test_with_too_many_variants_the_details_come_from_some_and_all_ranks_are_nam
 def test_a_fault_that_its_check_does_not_list_is_never_a_clean_report(monkeypatch):
     monkeypatch.setattr(verifier, "CHECKS", (local_check([MODES_DIFFER], Needs.MODEL, in_eval),))
     model = models.tiny().eval()
-    assert "in-eval" in str(report := dg.verify(dg.Catalog.of(model), model, raise_on_error=False)) and not report.ok
+    report = dg.verify(dg.Catalog.of(model), model, raise_on_error=False)
+    assert "in-eval" in str(report)
+    assert not report.ok

@@ -78,7 +78,7 @@ def test_the_step_that_stage_0_takes_while_it_starts_is_no_alarm():
 
 def hand_placed():
     model = nn.PReLU(init=3.0 + dist.get_rank())
-    return dg.group_stats(dg.Plan(dg.Catalog.of(model), lr=1), model, local=dg.where())
+    return dg.group_stats(dg.Plan(dg.Catalog.of(model), lr=1), model, layout=dg.Layout(local=dg.where()))
 
 
 def test_norms_count_every_ranks_local_tensors():
@@ -108,12 +108,12 @@ def subgroups():
     model = DistributedDataParallel(models.tiny(layers=1 + dist.get_rank() // 2), process_group=group)
     plan = models.plan_of(model)
     with pytest.raises(dg.ConfigError, match="not in the group"):
-        dg.verify(plan, group=groups[1 - dist.get_rank() // 2])
+        dg.verify(plan, layout=dg.Layout(group=groups[1 - dist.get_rank() // 2]))
     with pytest.raises(dg.ConfigError, match="different models"):
         dg.group_stats(plan, model)
-    assert len(dg.group_stats(plan, model, group=group)) == 3
-    staged = dg.verify(plan, model, stage=dist.get_rank() // 2)
-    return dg.verify(plan, model, group=group).ok, staged.ok, dg.verify(plan, raise_on_error=False).ok
+    assert len(dg.group_stats(plan, model, layout=dg.Layout(group=group))) == 3
+    staged = dg.verify(plan, model, layout=dg.Layout(stage=dist.get_rank() // 2))
+    return dg.verify(plan, model, layout=dg.Layout(group=group)).ok, staged.ok, dg.verify(plan, raise_on_error=False).ok
 
 
 def test_a_process_group_or_a_stage_limits_who_is_compared():
@@ -150,7 +150,8 @@ def many_ranks():
 @pytest.mark.parametrize("world", [2, 4, 8])
 def test_other_world_sizes(world):
     ok, weights = ranks.run(world, many_ranks)[-1]
-    assert ok and models.distance(weights, models.reference(steps=2)) < 5e-6
+    assert ok
+    assert models.distance(weights, models.reference(steps=2)) < 5e-6
 
 
 def test_a_single_process_says_what_it_could_not_check():

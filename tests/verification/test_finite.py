@@ -85,7 +85,7 @@ def test_other_nan_is_an_error_and_buffers_may_hold_inf():
 def swapped_rows():
     model = nn.Linear(2, 2, bias=False)
     model.weight.data = torch.eye(2).flip(0) if dist.get_rank() else torch.eye(2)
-    return raised(dg.Catalog.of(model), model)
+    return dg.verify(dg.Catalog.of(model), model, raise_on_error=False)
 
 
 def test_replicas_whose_rows_are_swapped():

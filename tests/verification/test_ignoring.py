@@ -60,8 +60,8 @@ def differences():
     optimizer = torch.optim.AdamW(plan.groups(model))
     found += [codes_of(plan, model, optimizer, ignore=ignore) for ignore in ((), "ranks-differ-plan")]
 
-    shared = {"shared": {"table": "embed.weight"}, "stage": rank}
-    found += [codes_of(plan, model, ignore=ignore, **shared) for ignore in ((), "shared-options-differ")]
+    layout = dg.Layout(stage=rank, shared={"table": "embed.weight"})
+    found += [codes_of(plan, model, ignore=ignore, layout=layout) for ignore in ((), "shared-options-differ")]
     return found, raised(plan, ignore=["lr-bent"] if rank else []).findings[0].code
 
 

@@ -58,7 +58,6 @@ def test_local_tensors_may_differ_and_all_count():
 @pytest.mark.parametrize(
     ("call", "said"),
     [
-        (lambda plan: dg.verify(plan, layout=dg.Layout(stage=0), stage=1), "stage= and layout.stage differ"),
         (lambda plan: dg.verify(plan, layout={"stage": 0}), "must be a distgroups.Layout"),
         (lambda plan: dg.Layout(local="*.experts.*"), "local is a selector"),
         (lambda plan: dg.Layout(shared=["lm_head.weight"]), "shared maps a label"),

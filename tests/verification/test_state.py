@@ -59,7 +59,7 @@ def rightly_without_state():
     job = Job("ddp").train(1)
     if dist.get_rank() == 1:
         del job.optimizer.state[job.module.norm.bias]
-    return found + summary(job.plan, job.model, job.optimizer, local=dg.where("norm.bias"))
+    return found + summary(job.plan, job.model, job.optimizer, layout=dg.Layout(local=dg.where("norm.bias")))
 
 
 def test_unused_and_local_tensors_need_no_state():
@@ -101,7 +101,7 @@ def left_out():
         model.norm.bias.requires_grad_(False)
         plan = models.plan_of(model)
         model = leaving_out_the_norm(backend, model)
-        assert codes_of(plan, model, local=dg.where("norm.*")) == []
+        assert codes_of(plan, model, layout=dg.Layout(local=dg.where("norm.*"))) == []
         report = dg.verify(plan, model, raise_on_error=False)
         found += [(finding.code, finding.severity, finding.names) for finding in report.findings]
     return found

@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
-from tests.support import jobs, models
+from tests.support import jobs, models, ranks
 from tests.support.backends import WORLDS
 from tests.support.jobs import Job
 from tests.verification.faults import codes_of, only_finding, raised
@@ -46,7 +47,7 @@ def each_wrong_elsewhere():
     job = Job("ddp")
     if dist.get_rank() < 2:
         flip_a_bit([job.module.norm.weight, job.module.norm.bias][dist.get_rank()])
-    assert dg.verify(job.plan, job.model, local=dg.where("norm.*")).ok
+    assert dg.verify(job.plan, job.model, layout=dg.Layout(local=dg.where("norm.*"))).ok
     return raised(job.plan, job.model)
 
 
@@ -74,6 +75,17 @@ def ignored(backend):
 def test_modules_that_fsdp_ignores_are_replicas(backend):
     found = only_finding(3, ignored, backend)
     assert (found.code, found.names, found.ranks) == ("replicas-differ", ("norm.weight",), (1,))
+
+
+def before_and_after_ddp():
+    model = models.tiny(seed=dist.get_rank())
+    plan = models.plan_of(model)
+    before = dg.verify(plan, model, raise_on_error=False)
+    return [(one.code, one.severity) for one in before.findings], codes_of(plan, DistributedDataParallel(model))
+
+
+def test_a_model_that_ddp_has_yet_to_broadcast_is_no_error():
+    assert ranks.same(ranks.run(2, before_and_after_ddp)) == ([("replicas-differ", "warning")], [])
 
 
 def on_meta():

@@ -69,10 +69,12 @@ def test_a_faulty_script_is_named_with_its_line_and_summed_up(tmp_path):
     assert (watched.status, watched.codes) == (1, ["decay-misfiled"]), watched.output
     (finding,) = watched.report["findings"]
     assert (finding["names"], finding["ranks"], finding["step"]) == (["0.weight", "2.weight", "4.weight"], [0, 1], 1)
-    assert finding["line"].endswith("decay_by_shape.py:18") and "optimizer = torch.optim.AdamW" in finding["message"]
+    assert finding["line"].endswith("decay_by_shape.py:18")
+    assert "optimizer = torch.optim.AdamW" in finding["message"]
     assert watched.output.count("distgroups: decay-misfiled") == 1
     summary = watched.output.partition("distgroups watch: summary")[2]
-    assert "Sequential, fsdp1, 2 ranks: 20 steps of AdamW" in summary and len(summary.splitlines()) < 30
+    assert "Sequential, fsdp1, 2 ranks: 20 steps of AdamW" in summary
+    assert len(summary.splitlines()) < 30
 
 
 @pytest.mark.launch
@@ -80,7 +82,8 @@ def test_stop_ends_the_job_at_the_first_error_that_is_not_ignored(tmp_path):
     options = ["--stop", "--ignore", "gradients-discarded"]
     watched = watch(tmp_path, *torchrun(), "launch/faulty/accumulation.py", options=options)
     assert (watched.status, watched.codes) == (1, ["epoch-repeated"]), watched.output
-    assert "ddp, 2 ranks: 5 steps" in watched.output and "gradients-discarded (ignored)" in watched.report["skipped"]
+    assert "ddp, 2 ranks: 5 steps" in watched.output
+    assert "gradients-discarded (ignored)" in watched.report["skipped"]
 
 
 @pytest.mark.launch
@@ -126,7 +129,8 @@ def test_steps_ends_a_sound_job_cleanly_and_only_the_ranks_are_watched(tmp_path)
     python_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     watched = watch(tmp_path, *command, options=["--steps", 4], PYTHONPATH=python_path)
     assert (watched.status, watched.codes) == (0, []), watched.output
-    assert watched.output.count("steps taken: 4") == 2 and "ddp, 2 ranks: 4 steps" in watched.output
+    assert watched.output.count("steps taken: 4") == 2
+    assert "ddp, 2 ranks: 4 steps" in watched.output
     assert watched.output.count("watcher loaded: True") == watched.output.count("worker is watched: False") == 2
     assert "Traceback" not in watched.output
 
@@ -191,4 +195,5 @@ def test_a_job_without_a_step_does_not_pass_and_gets_no_torch(tmp_path):
 )
 def test_bad_usage_is_refused_before_the_job_starts(arguments, said, cli):
     status, output = cli("watch", *arguments)
-    assert status == 2 and said in output
+    assert status == 2
+    assert said in output

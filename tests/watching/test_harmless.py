@@ -74,7 +74,8 @@ def test_only_a_look_reads_values():
             plain_steps(model, optimizer, range(10, 19))
         with HostReads() as at_look:
             plain_steps(model, optimizer, [19])
-    assert (between.count, copies.call_count) == (0, 0) and at_look.count > 0
+    assert (between.count, copies.call_count) == (0, 0)
+    assert at_look.count > 0
 
 
 def compile_counts(is_watched):
@@ -111,7 +112,8 @@ def compiled_both_ways():
 @pytest.mark.slow
 def test_torch_compile_sees_the_same_graphs_and_breaks():
     plain, with_watch = ranks.run(2, compiled_both_ways)[0]
-    assert plain[0] and with_watch == plain
+    assert plain[0]
+    assert with_watch == plain
 
 
 def test_a_backend_that_was_launched_and_did_not_run_is_not_passed(monkeypatch):

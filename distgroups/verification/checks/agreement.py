@@ -16,7 +16,8 @@ MODEL_DIFFERS = Code(
     "ranks-differ-model",
     "the model is not the same",
     "Wrapping it would hang or mix up tensors. "
-    "Build it from the same config on every rank, in an order that no set decides. For pipeline stages pass stage=.",
+    "Build it from the same config on every rank, in an order that no set decides. "
+    "For pipeline stages pass layout=Layout(stage=...).",
 )
 PLAN_DIFFERS = Code(
     "ranks-differ-plan",

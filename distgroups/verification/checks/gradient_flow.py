@@ -92,14 +92,15 @@ def _observe_replicas(job: Job) -> Iterator[Observation[Sketches]]:
         if trained.stepped.is_replicated and not trained.is_gradient_hidden and name not in job.rank_specific_names:
             names_by_replicas[replicas_key(trained.stepped.replicas)].append(name)
     for key, names in names_by_replicas.items():
-        yield Observation(f"{job.stage}/{key}", _sketches(job, names))
+        yield Observation(f"{job.scope}/{key}", _sketches(job, names))
 
 
 def _observe_unwrapped(job: Job) -> Iterator[Observation[Sketches]]:
     """Only ranks whose tensors have the same values are compared, and so only before those have moved."""
     look = job.training
     names = [name for name in look.trained if name in look.peers.uncoupled_names and not _is_expert(name)]
-    names = [name for name in names if name not in look.declared_local_names]
+    declared_local = job.layout.local_names(job.catalog)
+    names = [name for name in names if name not in declared_local]
     if names and look.history.step == 1:
         weights = [look.history.movement.seen[name].weight.double().sum().item() for name in names]
         yield Observation(short_hash([names, weights]), _sketches(job, names))

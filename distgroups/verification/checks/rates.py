@@ -157,7 +157,9 @@ def _out_of_ratio(readings: Sequence[_Reading]) -> list[_Reading]:
         if reading.cohort.planned:
             factor = float(f"{reading.rate / reading.cohort.planned:.8g}")
             votes[factor] += len(reading.cohort.names)
-    common_factor = 1.0 if 1.0 in votes or not votes else max(votes, key=votes.__getitem__)
+    common_factor = 1.0
+    if votes and 1.0 not in votes:
+        [(common_factor, _)] = votes.most_common(1)
     return [one for one in readings if not is_close(float(one.rate), common_factor * one.cohort.planned)]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from distgroups.base.text import name_list, name_ranks
 from distgroups.sharding.agreement import ranks_by_value, replicas_key
@@ -17,6 +18,14 @@ REPLICAS_DIFFER = Code(
     "Seed or load all ranks alike (FSDP does not broadcast), and look for a write or a skipped step on those ranks. "
     "If the tensors rightly differ, pass layout=Layout(local=...).",
 )
+UNWRAPPED_DIFFER = Code(
+    "replicas-differ",
+    "a model that has no wrapper holds other values than on the majority of ranks",
+    "That is harmless if DDP or DeepSpeed is yet to broadcast it. Otherwise seed or load all ranks alike. "
+    "If the tensors rightly differ, pass layout=Layout(local=...).",
+    severity="warning",
+    case="unwrapped",
+)
 Checksums = dict[str, int]  # by name
 
 
@@ -28,9 +37,8 @@ def _observe(job: Job) -> Iterator[Observation[Checksums] | NotChecked]:
     buffers = [buffer.name for buffer in job.catalog.buffers if buffer.persistent]
     if buffers:
         yield NotChecked(f"the values of {name_list(buffers, 2)} (buffers may rightly differ by rank)")
-    local = job.layout.local_names(job.catalog)
-    if local:
-        yield NotChecked(f"replicas of {name_list(sorted(local), 2)} (each rank has its own)")
+    if job.local_names:
+        yield NotChecked(f"replicas of {name_list(sorted(job.local_names), 2)} (each rank has its own)")
     if job.averaged_names:
         yield NotChecked("replicas of an AveragedModel (one rank alone may keep it up)")
     if not all(piece.is_replicated for piece in job.pieces.values()):
@@ -40,16 +48,16 @@ def _observe(job: Job) -> Iterator[Observation[Checksums] | NotChecked]:
     for name, checksum in job.weight_scans.checksums.items():
         by_replicas[replicas_key(job.pieces[name].replicas)][name] = checksum
     for key, its_checksums in by_replicas.items():
-        yield Observation(f"{job.stage}/{key}", its_checksums)
+        yield Observation(f"{job.scope}/{key}", its_checksums)
 
 
-def _compare(topic: str, variants: Sequence[Variant[Checksums]]) -> Iterator[Fault]:
+def _compare(code: Code, topic: str, variants: Sequence[Variant[Checksums]]) -> Iterator[Fault]:
     known = [variant.value for variant in variants if variant.value is not None]
     names = dict.fromkeys(name for its_checksums in known for name in its_checksums)
     differing = [name for name in names if len({its_checksums.get(name) for its_checksums in known}) > 1]
     if len(known) < len(variants):  # too many variants for a vote
-        yield REPLICAS_DIFFER.fault(ranks=[rank for variant in variants[1:] for rank in variant.ranks])
-        yield from (REPLICAS_DIFFER.fault(name) for name in differing)
+        yield code.fault(ranks=[rank for variant in variants[1:] for rank in variant.ranks])
+        yield from (code.fault(name) for name in differing)
         return
     # The vote is taken for each tensor: two ranks may each be wrong in a different one.
     for name in differing:
@@ -57,17 +65,26 @@ def _compare(topic: str, variants: Sequence[Variant[Checksums]]) -> Iterator[Fau
         majority, *others = ranks_by_value(votes)
         minority = [rank for ranks in others for rank in ranks]
         detail = f"{name_ranks(minority)} against {name_ranks(majority)}"
-        yield REPLICAS_DIFFER.fault(name, detail=detail, ranks=minority)
+        yield code.fault(name, detail=detail, ranks=minority)
+
+
+def _has_wrapper(job: Job) -> bool:
+    return any(job.live.spread(param).process_groups for param in job.params.values())
+
+
+def _replicas_check(code: Code, applies: Callable[[Job], bool]) -> Check[Checksums]:
+    return Check(
+        codes=(code,),
+        needs=Needs.VALUES,
+        observe=lambda job: _observe(job) if applies(job) else (),
+        value_type=Checksums,
+        when=When.RANKS_DIFFER,
+        compare=functools.partial(_compare, code),
+        explained_by=SAME_MODEL,
+    )
 
 
 CHECKS = (
-    Check(
-        codes=(REPLICAS_DIFFER,),
-        needs=Needs.VALUES,
-        observe=_observe,
-        value_type=Checksums,
-        when=When.RANKS_DIFFER,
-        compare=_compare,
-        explained_by=SAME_MODEL,
-    ),
+    _replicas_check(REPLICAS_DIFFER, _has_wrapper),
+    _replicas_check(UNWRAPPED_DIFFER, lambda job: not _has_wrapper(job)),
 )

@@ -70,7 +70,7 @@ def _copy_id(job: Job, piece: Piece) -> str:
     if piece.region.is_whole:
         return f"rank {job.ranks.rank}"
     replica_number = sorted(piece.replicas or job.ranks.members).index(job.ranks.rank)
-    return f"{job.stage}/{replica_number}"
+    return f"{job.scope}/{replica_number}"
 
 
 def _compare(topic: str, variants: Sequence[Variant[_Declared]]) -> Iterator[Fault | NotChecked]:

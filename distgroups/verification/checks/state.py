@@ -21,7 +21,6 @@ STATE_UNEVEN = Code(
     f"{_REMEDY} It is harmless if they hold only tensors that get no gradients.",
     severity="warning",
 )
-_FURTHEST = ""  # stands where a name would, for whichever of a rank's tensors has taken the most steps
 
 
 class _Progress(NamedTuple):
@@ -62,10 +61,10 @@ def _observe_each(job: Job) -> Iterator[Observation[ProgressByName] | NotChecked
         for peers in filter(is_replicated, job.live.spread(job.params[name]).state_peers):
             by_peers[replicas_key(peers)][name] = progress
     for key, its_progress in by_peers.items():
-        yield Observation(f"{job.stage}/{key}", its_progress)
+        yield Observation(f"{job.scope}/{key}", its_progress)
 
 
-def _observe_furthest(job: Job) -> Iterator[Observation[ProgressByName]]:
+def _observe_furthest(job: Job) -> Iterator[Observation[_Progress]]:
     """Where each rank steps other tensors, there may be none that two have in common."""
     held_here = []
     for name, progress in _progress(job).items():
@@ -73,28 +72,37 @@ def _observe_furthest(job: Job) -> Iterator[Observation[ProgressByName]]:
         if param.requires_grad and job.live.adapter(param).has_own_share_of_state(param):
             held_here.append(progress)
     if held_here:
-        yield Observation(str(job.stage), {_FURTHEST: max(held_here)})
+        yield Observation(job.scope, max(held_here))
 
 
-def _differences(code: Code, variants: Sequence[Variant[ProgressByName]]) -> Iterator[Fault]:
-    right = max(variants, key=_credibility)
+def _compare_each(topic: str, variants: Sequence[Variant[ProgressByName]]) -> Iterator[Fault]:
+    """The majority is taken to be right. On a draw it is the side that is ahead, since state is sooner lost."""
+    right = max(variants, key=lambda variant: (len(variant.ranks), list((variant.value or {}).values())))
     for other in variants:
         if other is right:
             continue
         if right.value is None or other.value is None:
-            yield code.fault(ranks=other.ranks)
+            yield STATE_DIFFERS.fault(ranks=other.ranks)
             continue
         for name, progress in other.value.items():
             expected = right.value.get(name, progress)
             if progress != expected:
-                detail = f"{progress} on {name_ranks(other.ranks)}, {expected} on {name_ranks(right.ranks)}"
-                names = [] if name == _FURTHEST else [name]
-                yield code.fault(*names, detail=detail, ranks=other.ranks)
+                detail = _contrast(progress, other.ranks, expected, right.ranks)
+                yield STATE_DIFFERS.fault(name, detail=detail, ranks=other.ranks)
 
 
-def _credibility(variant: Variant[ProgressByName]) -> tuple[int, list[_Progress]]:
-    """The majority is taken to be right. On a draw it is the side that is ahead, since state is sooner lost."""
-    return len(variant.ranks), list((variant.value or {}).values())
+def _compare_furthest(topic: str, variants: Sequence[Variant[_Progress]]) -> Iterator[Fault]:
+    right = max(variants, key=lambda variant: (len(variant.ranks), variant.value or ()))
+    for other in variants:
+        if other is right:
+            continue
+        yield STATE_UNEVEN.fault(ranks=other.ranks)
+        if right.value is not None and other.value is not None:
+            yield STATE_UNEVEN.fault(detail=_contrast(other.value, other.ranks, right.value, right.ranks))
+
+
+def _contrast(found: _Progress, ranks: list[int], expected: _Progress, other_ranks: list[int]) -> str:
+    return f"{found} on {name_ranks(ranks)}, {expected} on {name_ranks(other_ranks)}"
 
 
 _EACH_TENSOR = Check(
@@ -103,16 +111,16 @@ _EACH_TENSOR = Check(
     observe=_observe_each,
     value_type=ProgressByName,
     when=When.RANKS_DIFFER,
-    compare=lambda topic, variants: _differences(STATE_DIFFERS, variants),
+    compare=_compare_each,
     explained_by=(*SAME_MODEL, SAME_OPTIMIZER),
 )
 _EACH_RANK = Check(
     codes=(STATE_UNEVEN,),
     needs=Needs.OPTIMIZER | Needs.PEERS,
     observe=_observe_furthest,
-    value_type=ProgressByName,
+    value_type=_Progress,
     when=When.RANKS_DIFFER,
-    compare=lambda topic, variants: _differences(STATE_UNEVEN, variants),
+    compare=_compare_furthest,
     explained_by=(*_EACH_TENSOR.explained_by, _EACH_TENSOR),
 )
 CHECKS = (_EACH_TENSOR, _EACH_RANK)

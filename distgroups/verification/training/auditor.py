@@ -37,7 +37,7 @@ from distgroups.verification.checks.updates import NEVER_STEPPED
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.causes import with_cause
 from distgroups.verification.training.history import History
-from distgroups.verification.training.look import Look
+from distgroups.verification.training.looking import take_look
 from distgroups.verification.training.peers import Peers, find_peers
 from distgroups.verification.training.recorder import Recorder
 
@@ -46,7 +46,7 @@ _UNUSED_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
-class Subject:
+class Expectation:
     """What to hold an optimizer to."""
 
     model: nn.Module
@@ -57,7 +57,7 @@ class Subject:
 
 
 class Client(Protocol):
-    def subject_of(self, history: History, histories: Sequence[History]) -> Subject | None: ...
+    def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None: ...
     def found(self, finding: Finding) -> None: ...
     def looked(self) -> None: ...
     def stepped(self, history: History) -> None: ...
@@ -142,17 +142,17 @@ class Auditor:
             self.latest_job = None
 
     def _look(self, history: History) -> None:
-        subject = self._client.subject_of(history, self.recorder.histories)
-        if subject is None:
+        expected = self._client.expectation_for(history, self.recorder.histories)
+        if expected is None:
             return
-        peers = find_peers(LiveModel(subject.model))
-        job = self._open_job(subject, history, peers)
+        peers = find_peers(LiveModel(expected.model))
+        job = self._open_job(expected, history, peers)
         observed = comparison.observe(self._checks, job, goes_on_after_errors=True)
         self._note_coverage(history, job, observed.not_checked)
 
         summary, values = comparison.pack(self._checks, observed)
         compare = functools.partial(
-            self._compare, subject, job.ignored, history.step, self._lines(subject, job, history)
+            self._compare, expected, job.ignored, history.step, self._lines(expected, job, history)
         )
         alone = compare({this_rank(): summary}, values.get)
         if history.step == 0:
@@ -167,15 +167,14 @@ class Auditor:
             self.collect(_NEWS_PATIENCE if has_news else 0.0)
         self._learn(alone)
 
-    def _open_job(self, subject: Subject, history: History, peers: Peers) -> Job:
-        ignored = self.ignored | subject.silent | {ARGUMENTS_DIFFER.name}
+    def _open_job(self, expected: Expectation, history: History, peers: Peers) -> Job:
+        ignored = self.ignored | expected.silent | {ARGUMENTS_DIFFER.name}
         ranks = Ranks("watch", self.layout.group, _UNUSED_TIMEOUT)  # for who they are; it makes no exchange
-        layout = peers.layout(self.layout)
-        job = Job(subject.plan_or_catalog, subject.model, subject.optimizers, True, ignored, layout, ranks)
+        job = Job(
+            expected.plan_or_catalog, expected.model, expected.optimizers, True, ignored, self.layout, ranks, peers
+        )
         if Needs.OPTIMIZER in job.has:
-            look = Look(job, history, self.recorder, peers, self.layout)
-            look.record_movement()
-            job.add_training(look)
+            job.add_training(take_look(job, history, self.recorder, peers))
             self.latest_job = job
         return job
 
@@ -187,26 +186,26 @@ class Auditor:
         earlier = self._never_checked.get(history.key, left_out)
         self._never_checked[history.key] = [what for what in earlier if what in left_out]
 
-    def _lines(self, subject: Subject, job: Job, history: History) -> dict[Action, Line]:
+    def _lines(self, expected: Expectation, job: Job, history: History) -> dict[Action, Line]:
         lines = dict(self.recorder.lines)
         if history.built_at is not None:
             lines[Action.BUILD_OPTIMIZER] = history.built_at
         first_module = self.recorder.first_module and self.recorder.first_module()
-        is_inside_wrapper = first_module is job.live.root.module and first_module is not subject.model
+        is_inside_wrapper = first_module is job.live.root.module and first_module is not expected.model
         if is_inside_wrapper and Action.FORWARD in lines:
             lines[Action.BYPASS_WRAPPER] = lines[Action.FORWARD]
         return lines
 
     def _compare(
         self,
-        subject: Subject,
+        expected: Expectation,
         ignored: frozenset[str],
         step: int,
         lines: Mapping[Action, Line],
         summaries: dict[int, Any],
         fetch: Callable[[str], Any],
     ) -> Report:
-        report = comparison.compare_packed(self._checks, ignored, subject.reworded, summaries, fetch)
+        report = comparison.compare_packed(self._checks, ignored, expected.reworded, summaries, fetch)
         return dataclasses.replace(report, findings=tuple(with_cause(one, step, lines) for one in report.findings))
 
     def _round_name(self, history: History, peers: Peers, members: frozenset[int]) -> str:

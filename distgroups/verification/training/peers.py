@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,6 @@ import torch.distributed as dist
 
 from distgroups.backends import LiveModel
 from distgroups.backends.process_groups import collectives_so_far
-from distgroups.sharding.agreement import replicas_key
-from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import rank_set
 from distgroups.sharding.ranks import this_rank
 
@@ -21,15 +18,6 @@ class Peers(NamedTuple):
     batch_ranks: frozenset[int]  # those of them that should each see other data
     uncoupled_names: set[str]  # the parameters that no wrapper keeps alike
     clock: int | None  # equal on all of `ranks` at one point of the job
-
-    def layout(self, declared: Layout) -> Layout:
-        """Other ranks may be other pipeline stages, or other jobs. What is uncoupled may be hand-placed."""
-        declared_local = declared.local or (lambda entry: False)
-        return dataclasses.replace(
-            declared,
-            stage=f"{declared.stage} {replicas_key(self.ranks)}",
-            local=lambda entry: entry.name in self.uncoupled_names or declared_local(entry),
-        )
 
 
 def find_peers(live: LiveModel) -> Peers:

@@ -15,7 +15,7 @@ from distgroups.backends.tie_log import TieLog
 from distgroups.catalog import Catalog, Entry, changes
 from distgroups.planning import Plan, where
 from distgroups.planning.options import is_rate
-from distgroups.verification.training.auditor import Subject
+from distgroups.verification.training.auditor import Expectation
 from distgroups.verification.training.history import BuiltGroup, History
 from distgroups.watching import leniency
 from distgroups.watching.models import FoundModel, find_model
@@ -31,14 +31,14 @@ class _Known:
     plan: Plan | None = None
 
 
-class Subjects:
+class Expectations:
     def __init__(self, ties: TieLog) -> None:
         self.given_plan: Plan | None = None
         self.given_plan_was_used = False
         self._ties = ties
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
 
-    def subject_of(self, history: History, histories: Sequence[History]) -> Subject | None:
+    def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None:
         optimizer = history.optimizer()
         if optimizer not in self._known or not self._known[optimizer].model.is_current(history.params()):
             self._known[optimizer] = _Known(find_model(history))
@@ -51,7 +51,7 @@ class Subjects:
         live = LiveModel(model)
         if self.given_plan is not None and _is_mostly_about(self.given_plan, live):
             self.given_plan_was_used = True
-            return Subject(model, self.given_plan, _optimizers_of(live, history, histories))
+            return Expectation(model, self.given_plan, _optimizers_of(live, history, histories))
 
         if known.catalog is None or _is_stale(known.catalog, live):
             known.catalog = self._catalog(model, live)
@@ -63,7 +63,7 @@ class Subjects:
             known.options = options
             known.plan = _plan(known.catalog, options)
         silent = leniency.silent_codes(built, history.step)
-        return Subject(model, known.plan or known.catalog, [optimizer], silent, leniency.REWORDED)
+        return Expectation(model, known.plan or known.catalog, [optimizer], silent, leniency.REWORDED)
 
     def _catalog(self, model: nn.Module, live: LiveModel) -> Catalog:
         """As it would have been before wrapping: a tie that has been broken since is one entry again."""
@@ -71,7 +71,7 @@ class Subjects:
         entries = {entry.name: entry for entry in catalog}
         positions = {name: position for position, name in enumerate(entries)}
         for tie in self._ties.ties_in(live):
-            first, *others = sorted({catalog[alias].name for alias in tie}, key=positions.__getitem__)
+            first, *others = sorted({catalog[alias].name for alias in tie}, key=lambda name: positions[name])
             for other in others:
                 if entries[other].shape == entries[first].shape:
                     entries[first] = _joined(entries[first], entries.pop(other))
