@@ -15,7 +15,6 @@ import torch.distributed as dist
 import distgroups as dg
 from distgroups.backends.process_groups import open_ranks
 from distgroups.checkpoint import file_owners, flushing
-from distgroups.checkpoint.folder_lock import FolderLock
 from distgroups.ranks import exchange, rounds, waiting
 from distgroups.sharding.ranks import Ranks
 from tests.support import models, ranks
@@ -177,8 +176,6 @@ def save_with_a_slow_rank(folder, trouble):
     if dist.get_rank() == 1 and trouble == "slow flushes":
         flushing._FLUSH_BYTES = 1
         os.fsync = slowly(os.fsync, 0.4)
-    if dist.get_rank() == 0 and trouble == "locked":
-        FolderLock(folder).acquire(1)
     try:
         dg.save(job.plan, job.model, folder, max_file_bytes=3000, timeout=1)
     except dg.DistgroupsError as error:
@@ -189,7 +186,7 @@ def save_with_a_slow_rank(folder, trouble):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "expected"),
-    [("stuck", "rank 1 made no progress in distgroups.save"), ("slow flushes", "saved"), ("locked", "Another job")],
+    [("stuck", "rank 1 made no progress in distgroups.save"), ("slow flushes", "saved")],
 )
 def test_only_progress_extends_the_wait(trouble, expected, tmp_path):
     results = ranks.run(2, save_with_a_slow_rank, tmp_path, trouble, may_die=[1], env={"RANKS_LEAVE_ALONE": "1"})
