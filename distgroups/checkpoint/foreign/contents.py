@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ from torch import nn
 from distgroups.backends.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import listing
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
 
 ENGINE_COUNTERS = "deepspeed"  # the key in a save's `extra` of DeepSpeed's step counts and loss scale
-_NOT_DATA: Any = object()
 _MAX_NUMBERS = 16  # in a tensor that counts as plain data
 
 
@@ -45,7 +45,7 @@ class Member(NamedTuple):
 
 
 class Group(NamedTuple):
-    options: dict[str, Any]
+    options: dict[str, Any]  # as the file has them
     members: dict[str, Member]
 
 
@@ -68,13 +68,10 @@ class Contents:
         else:
             self.scheduler_steps.append(steps)
 
-    def add_extra(self, values: Mapping[Any, Any]) -> None:
-        for key, value in values.items():
-            data = _as_data(value)
-            if data is _NOT_DATA:
-                self.left_out.append(str(key))
-            else:
-                self.extra[str(key)] = data
+    def add_extra(self, found: Mapping[Any, Any]) -> None:
+        data = storable(found)
+        self.extra.update({str(key): value for key, value in data.items()})
+        self.left_out += [str(key) for key in found if key not in data]
 
 
 def choose_parts(
@@ -116,25 +113,29 @@ def scheduler_steps(state: Any) -> int | None:
     return scheduler_steps(chained[0]) if isinstance(chained, list) and chained else None
 
 
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that can be JSON."""
-    converted = {key: _as_data(value) for key, value in values.items()}
-    return {key: data for key, data in converted.items() if data is not _NOT_DATA}
+def storable(found: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The values that a manifest can hold. Small tensors become numbers."""
+    data = {}
+    for key, value in found.items():
+        with contextlib.suppress(values.UnstorableError):
+            with_numbers = with_tensors_read(value, _as_numbers)
+            values.encode(with_numbers)
+            data[key] = with_numbers
+    return data
 
 
-def _as_data(value: Any) -> Any:
-    if isinstance(value, bool | int | float | str | None):
-        return value
+def with_tensors_read(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.read) -> Any:
     if isinstance(value, StoredTensor):
-        is_small = value.spec.numel <= _MAX_NUMBERS and not value.spec.dtype.is_complex
-        return value.read().tolist() if is_small else _NOT_DATA
-    if isinstance(value, list | tuple):
-        items = [_as_data(item) for item in value]
-        return _NOT_DATA if _NOT_DATA in items else items
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        converted = plain_values(value)
-        return converted if len(converted) == len(value) else _NOT_DATA
-    return _NOT_DATA
+        return read(value)
+    if isinstance(value, dict):
+        return type(value)({key: with_tensors_read(item, read) for key, item in value.items()})
+    return type(value)(with_tensors_read(item, read) for item in value) if type(value) in (list, tuple) else value
+
+
+def _as_numbers(tensor: StoredTensor) -> Any:
+    if tensor.spec.numel > _MAX_NUMBERS:
+        raise values.UnstorableError("it is a large tensor")
+    return tensor.read().tolist()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from distgroups.checkpoint.foreign.contents import (
     Group,
     Request,
     expecting,
-    plain_values,
+    storable,
     without_wrappers,
 )
 from distgroups.checkpoint.foreign.deepspeed_experts import Experts
@@ -184,7 +184,7 @@ class _Reader:
             return groups
         flats = saved["fp32_groups_flat"]
         stored_groups = [
-            StoredGroup(numel=flat.spec.numel, weight_decay=options_of(param_group).get("weight_decay"))
+            StoredGroup(numel=flat.spec.numel, weight_decay=param_group.get("weight_decay"))
             for param_group, flat in zip(inner["param_groups"], flats, strict=True)
         ]
         names = own_names(inner["param_groups"]) or self._positions.names(stored_groups, self._title)
@@ -199,7 +199,7 @@ class _Reader:
 
     def _note_loss_scale(self, optimizer: Mapping[str, Any], scaler: Mapping[str, Any]) -> None:
         if optimizer.get("dynamic_loss_scale"):
-            self._loss_scale = plain_values({name: scaler[name] for name in _SCALER_COUNTERS if name in scaler})
+            self._loss_scale = storable({name: scaler[name] for name in _SCALER_COUNTERS if name in scaler})
 
     def _fill_placeholders(self, contents: Contents, model: Mapping[str, Any]) -> None:
         """At stage 3 a parameter's place in the state dict shows only its dtype."""

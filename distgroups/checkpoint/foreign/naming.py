@@ -16,7 +16,14 @@ from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.catalog.entry import FrozenDict, Registration
 from distgroups.checkpoint.adapters import peft_key
-from distgroups.checkpoint.foreign.contents import Contents, Member, Request, without_wrappers
+from distgroups.checkpoint.foreign.contents import (
+    Contents,
+    Member,
+    Request,
+    storable,
+    with_tensors_read,
+    without_wrappers,
+)
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.torch_optimizers import class_of, describe_state
 from distgroups.checkpoint.format import state_fields, values
@@ -33,6 +40,7 @@ from distgroups.checkpoint.manifest import (
     WholeField,
 )
 from distgroups.checkpoint.optimizer_state import MASTER, state_key
+from distgroups.checkpoint.saved_options import describe_options
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -57,6 +65,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
     state_tensors: dict[str, StoredTensor] = {}
     states: dict[str, ParamState] = {}
     groups = []
+    unread_options: set[str] = set()
     for group in contents.groups:
         members = {canonical[keys[name]]: member for name, member in group.members.items()}
         members = {key: member for key, member in members.items() if key not in states}  # as a tie between stages is
@@ -65,7 +74,9 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         if members:
             fields = {field for member in members.values() for field in member.state}
             name = request.optimizer_class or class_of(fields, group.options) or UNKNOWN_CLASS
-            groups.append(SavedGroup(optimizer_class=name, options=group.options, names=list(members)))
+            options = storable(group.options)
+            groups.append(SavedGroup(optimizer_class=name, names=list(members), **describe_options(options)))
+            unread_options.update(group.options.keys() - options.keys())
 
     catalog = _make_catalog(weights, aliases, states)
     entries, unreadable = _encode_entries(state_dict, weights, title)
@@ -91,7 +102,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
     checkpoint.optimizer_state = Source(title, state_tensors)
     checkpoint.written_by = contents.kind
     checkpoint.side_files = contents.files
-    checkpoint.unread = contents.left_out + unreadable  # a load finds the latter missing
+    checkpoint.unread = [*contents.left_out, *sorted(f"the option {one}" for one in unread_options), *unreadable]
     return checkpoint
 
 
@@ -212,7 +223,7 @@ def _encode_entries(
             continue
         inside: dict[str, torch.Tensor] = {}
         try:
-            entries[key] = values.encode(_in_memory(value), key, inside)
+            entries[key] = values.encode(with_tensors_read(value), key, inside)
         except UnstorableError as error:
             if not key.endswith(EXTRA_STATE):
                 what = value.title if isinstance(value, StandIn) else type(value).__name__
@@ -224,11 +235,3 @@ def _encode_entries(
         else:
             weights.update({its_key: StoredTensor.in_memory(tensor) for its_key, tensor in inside.items()})
     return entries, left_out
-
-
-def _in_memory(value: Any) -> Any:
-    if isinstance(value, StoredTensor):
-        return value.read()
-    if isinstance(value, dict):
-        return type(value)({key: _in_memory(item) for key, item in value.items()})
-    return type(value)(map(_in_memory, value)) if type(value) in (list, tuple) else value

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from distgroups.base.errors import CheckpointError
-from distgroups.base.text import name_list
-from distgroups.checkpoint.foreign.contents import Group, Member, plain_values
+from distgroups.base.text import listing, name_list
+from distgroups.checkpoint.foreign.contents import Group, Member
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.positions import NameGroups, Positions, StoredGroup
 from distgroups.checkpoint.format.state_fields import Structure
@@ -68,13 +68,15 @@ def read_groups(
     shapes: Sequence[Sequence[Shape]] | None = None,
 ) -> list[Group]:
     """The groups of one model's optimizers. `shapes` are the members', if they are known apart from the state."""
+    for saved in state_dicts:
+        _refuse_additions(saved, title)
     param_groups = [param_group for saved in state_dicts for param_group in saved["param_groups"]]
     states = [members_states(saved, param_group) for saved in state_dicts for param_group in saved["param_groups"]]
     names = own_names(param_groups)
     if names is None:
         in_state = [[_shape_in(state) for state in some] for some in states]
         stored_groups = [
-            StoredGroup(its_shapes, None, options_of(param_group).get("weight_decay"), bool(shapes) or any(its_states))
+            StoredGroup(its_shapes, None, param_group.get("weight_decay"), bool(shapes) or any(its_states))
             for param_group, its_shapes, its_states in zip(param_groups, shapes or in_state, states, strict=True)
         ]
         names = positions.names(stored_groups, title)
@@ -84,6 +86,15 @@ def read_groups(
         members = {name: Member(state) for name, state in zip(its_names, its_states, strict=True)}
         groups.append(Group(options_of(param_group), members))
     return groups + [group for saved in state_dicts for group in _ungrouped(saved, title)]
+
+
+def _refuse_additions(saved: Mapping[str, Any], title: str) -> None:
+    added = [str(key) for key in saved if key not in ("state", "param_groups")]
+    if added:
+        raise CheckpointError(
+            f"The optimizer in {title} keeps {listing(added)} beside its parameters' state, and would not go on as it "
+            "was without that. Resume it once as it was saved and call distgroups.save, or pass --no-optimizer."
+        )
 
 
 def _refuse_shared_members(state_dicts: Sequence[Mapping[str, Any]], names: NameGroups, title: str) -> None:
@@ -113,7 +124,7 @@ def _ungrouped(saved: Mapping[str, Any], title: str) -> list[Group]:
 
 
 def options_of(param_group: Mapping[str, Any]) -> dict[str, Any]:
-    return plain_values({option: value for option, value in param_group.items() if option not in _MEMBER_KEYS})
+    return {option: value for option, value in param_group.items() if option not in _MEMBER_KEYS}
 
 
 def _shape_in(state: Mapping[str, Any]) -> Shape | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,9 +13,9 @@ from distgroups.checkpoint.foreign.contents import (
     Request,
     choose_parts,
     expecting,
-    plain_values,
     quoted,
     scheduler_steps,
+    storable,
     without_wrappers,
 )
 from distgroups.checkpoint.foreign.positions import Positions
@@ -154,6 +153,6 @@ def _unflattened(flat: Mapping[str, Any]) -> dict[str, Any]:
         sections[section][name][field] = value
     groups: dict[str, dict[str, Any]] = {}
     for name, options in sections["param_groups"].items():
-        data = plain_values({option: value for option, value in options.items() if option != "param_names"})
-        groups.setdefault(json.dumps(data, sort_keys=True), {**data, "params": []})["params"].append(name)
+        options.pop("param_names", None)
+        groups.setdefault(repr(sorted(storable(options).items())), {**options, "params": []})["params"].append(name)
     return {"state": sections["state"], "param_groups": list(groups.values())}

@@ -190,6 +190,21 @@ def test_groups_whose_shapes_do_not_tell_their_members_are_not_guessed(tmp_path)
     assert manifest_in(convert(tmp_path / "last.pt", tmp_path / "out", with_optimizer=False))["optimizer"] is None
 
 
+def test_what_an_optimizer_keeps_besides_is_refused_and_an_option_that_cannot_be_read_is_named(tmp_path, cli):
+    model = models.tiny()
+    optimizer = torch.optim.AdamW([{"params": model.named_parameters(), "color": Color.RED, "dtype": torch.bfloat16}])
+    step(model, optimizer, 0)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict() | {"total": 7}}, tmp_path / "more.pt")
+    with pytest.raises(dg.CheckpointError, match="keeps total beside"):
+        convert(tmp_path / "more.pt", tmp_path / "out")
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
+    assert "Left out: the option color" in cli("convert", tmp_path / "last.pt", tmp_path / "out")[1]
+    fresh = torch.optim.AdamW([{"params": model.parameters(), "dtype": torch.float32}])
+    with warnings_as("ignore"):
+        dg.load(dg.Catalog.of(model), model, tmp_path / "out", fresh)
+    assert fresh.param_groups[0]["dtype"] is torch.bfloat16
+
+
 def test_extra_state_comes_back(tmp_path):
     saved, model = splits.whole_model(0), splits.whole_model(1)
     torch.save(saved.state_dict(), tmp_path / "weights.pt")
