@@ -70,7 +70,7 @@ def _warn_of_unknown_class(optimizer: SavedOptimizer, title: str) -> None:
 
 def _conversion_of(checkpoint: Checkpoint) -> Conversion:
     assert checkpoint.manifest is not None
-    of_its_files = {"tilings": {}, "adapter_names": {}, "adapter_config": None, "subgroup": None}
+    of_its_files: dict[str, object] = {"tilings": {}, "adapter_names": {}, "adapter_config": None, "subgroup": None}
     manifest = checkpoint.manifest.model_copy(update={"id": secrets.token_hex(6), **of_its_files})
     files = dict(checkpoint.side_files)
     if frameworks.TRAINER_STATE in files and manifest.optimizer is not None:

@@ -12,6 +12,7 @@ from torch import nn
 from distgroups.backends.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import listing
+from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -21,9 +22,11 @@ _MAX_NUMBERS = 16  # in a tensor that counts as plain data
 
 
 class Request(NamedTuple):
-    """What the user says about a source."""
+    """What the caller says about a source."""
 
     model: nn.Module | None = None  # for state that has no names. It may be on the meta device.
+    catalog: Catalog | None = None  # that model's, if it has been wrapped since
+    members: Sequence[Sequence[str]] = ()  # the names in each group, if the caller knows them
     key: str | None = None  # which of several models
     with_optimizer: bool = True
     optimizer_keys: Sequence[str] = ()  # which of several optimizers and schedulers are that model's

@@ -15,7 +15,6 @@ import torch
 from distgroups.backends import LiveModel
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
-from distgroups.catalog import Catalog
 from distgroups.checkpoint import names, pretrained
 from distgroups.checkpoint.foreign import dcp, deepspeed
 from distgroups.checkpoint.foreign.contents import Contents, Request, choose_parts, expecting, quoted
@@ -72,7 +71,7 @@ def read_contents(folder: Storage, request: Request, open_files: contextlib.Exit
     present = files + folder.list_folders()
     is_trainers = TRAINER_STATE in files
     tag = deepspeed_tag(folder)
-    positions = Positions(request.model, request.groups, is_trainers, drops_empty_groups=tag is not None)
+    positions = Positions(request, is_trainers, drops_empty_groups=tag is not None)
     schedulers = list(filter(_SCHEDULER.fullmatch, present))
     if tag is not None:
         request.refuse_key(folder.path())
@@ -179,9 +178,10 @@ def _read_state(folder: Storage, name: str, key_in_dcp: str) -> Any:
 def _read_weights(folder: Storage, name: str, request: Request, open_files: contextlib.ExitStack) -> dict[str, Any]:
     if ".safetensors" in name:
         checkpoint = open_files.enter_context(Checkpoint.open(folder.path(name)))
-        if request.model is not None:  # `save_pretrained` may have renamed or cut up what the optimizer stepped
+        # `save_pretrained` may have renamed or cut up what the optimizer stepped.
+        if request.model is not None and request.catalog is not None:
             live = LiveModel(request.model)
-            checkpoint = pretrained.as_model_has_it(checkpoint, GlobalView(Catalog.of(request.model), live), live)
+            checkpoint = pretrained.as_model_has_it(checkpoint, GlobalView(request.catalog, live), live)
         return dict(checkpoint.weights.tensors)
     with expecting("a state dict", folder.path(name)):
         if not name.endswith(".json"):

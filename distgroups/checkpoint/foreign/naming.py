@@ -56,8 +56,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
     state_dict = {without_wrappers(str(key)): value for key, value in contents.weights.items()}
     state_dict = _with_adapter_names(state_dict, contents)
     tensors = {key: value for key, value in state_dict.items() if isinstance(value, StoredTensor)}
-    model_catalog = None if request.model is None else Catalog.of(request.model)
-    keys = _keys_of_members(contents, tensors, request, model_catalog, title)
+    keys = _keys_of_members(contents, tensors, request, title)
     aliases = _find_ties(tensors, set(keys.values()))
     weights = {key: tensors[key] for key in aliases}
     canonical = {alias: key for key, names in aliases.items() for alias in names}
@@ -88,7 +87,7 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         catalog=json.loads(catalog.to_json()),
         plan=None,
         digests={},
-        trainable_only=contents.lacks_frozen or _may_lack_frozen(canonical, model_catalog),
+        trainable_only=contents.lacks_frozen or _may_lack_frozen(canonical, request.catalog),
         optimizer=SavedOptimizer(groups=groups, state=states) if groups else None,
         optimizer_files=[],
         optimizer_digests={},
@@ -114,9 +113,10 @@ def _with_adapter_names(state_dict: Mapping[str, Any], contents: Contents) -> di
 
 
 def _keys_of_members(
-    contents: Contents, keys: Mapping[str, StoredTensor], request: Request, catalog: Catalog | None, title: str
+    contents: Contents, keys: Mapping[str, StoredTensor], request: Request, title: str
 ) -> dict[str, str]:
     """An optimizer's names may have DDP's prefix where the weights do not, or be another name of a tie."""
+    catalog = request.catalog
     by_bare_name = {key.removeprefix("module."): key for key in keys} | {key: key for key in keys}
     if request.model is not None and catalog is not None:
         find_alias = alias_finder(catalog, transformers_models.base_prefix(LiveModel(request.model)))

@@ -6,6 +6,7 @@ import contextlib
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
+from distgroups.catalog import Catalog
 from distgroups.checkpoint.foreign import dcp, frameworks, trees
 from distgroups.checkpoint.foreign.contents import Contents, Request
 from distgroups.checkpoint.foreign.naming import name_contents
@@ -18,6 +19,8 @@ from distgroups.checkpoint.stored.checkpoint import Checkpoint
 def open_foreign(path: Location, request: Request) -> Checkpoint:
     """Its tensors stay in their files. Every rank that opens it finds the same."""
     origin = storage_at(path)
+    if request.model is not None and request.catalog is None:
+        request = request._replace(catalog=Catalog.of(request.model))
     with contextlib.ExitStack() as open_files, explained("read", origin):
         checkpoint = name_contents(_read(path, request, open_files), request, origin.path())
         checkpoint.enter_context(open_files.pop_all())

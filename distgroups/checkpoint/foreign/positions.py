@@ -14,6 +14,7 @@ from distgroups.backends import LiveModel
 from distgroups.base.errors import CheckpointError, require
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
+from distgroups.checkpoint.foreign.contents import Request
 from distgroups.sharding.pieces import Shape
 
 NameGroups = list[list[str]]
@@ -29,24 +30,25 @@ class StoredGroup(NamedTuple):
 
 
 class Positions(NamedTuple):
-    model: nn.Module | None
-    groups: Sequence[str] = ()  # as in `Request`
+    request: Request
     is_trainers: bool = False
     drops_empty_groups: bool = False  # as DeepSpeed does
 
     def names(self, stored_groups: Sequence[StoredGroup], title: str) -> NameGroups:
-        """Those that the user gives, those that Trainer is known to make, or the only ones that fit the shapes."""
-        if self.model is None:
+        """Those that the caller gives, those that Trainer is known to make, or the only ones that fit the shapes."""
+        model, catalog = self.request.model, self.request.catalog
+        if self.request.members:
+            return [list(names) for names in self.request.members]
+        if model is None or catalog is None:
             example = "the checkpoint's folder, which has its config" if self.is_trainers else "package.module:function"
             raise CheckpointError(
                 f"The optimizer in {title} knows its parameters only by position. "
                 f"Pass --model to name them, as with {example}. Or pass --no-optimizer for the weights alone."
             )
-        catalog = Catalog.of(self.model)
-        if self.groups:
+        if self.request.groups:
             return self._as_given(catalog, stored_groups, title)
         if self.is_trainers:
-            grouping = self._as_trainer_does(self.model, catalog, stored_groups)
+            grouping = self._as_trainer_does(model, catalog, stored_groups)
             if grouping is not None:
                 return grouping
         for grouping in _fitting(["*"], catalog, stored_groups):
@@ -60,9 +62,9 @@ class Positions(NamedTuple):
         )
 
     def _as_given(self, catalog: Catalog, stored_groups: Sequence[StoredGroup], title: str) -> NameGroups:
-        for grouping in _fitting(self.groups, catalog, stored_groups):
+        for grouping in _fitting(self.request.groups, catalog, stored_groups):
             return grouping
-        trainable = _matching(self.groups, [entry for entry in catalog if entry.trainable])
+        trainable = _matching(self.request.groups, [entry for entry in catalog if entry.trainable])
         saved = [
             "?" if stored_group.shapes is None else str(len(stored_group.shapes)) for stored_group in stored_groups
         ]

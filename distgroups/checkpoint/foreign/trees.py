@@ -52,7 +52,7 @@ def read_contents(tree: Any, kind: str, title: str, request: Request) -> Content
             parts = {name: part for name, part in parts.items() if name in chosen}
             state_dicts = [part for name, part in parts.items() if name in optimizers]
             if state_dicts:
-                contents.groups = read_groups(state_dicts, Positions(request.model, groups=request.groups), title)
+                contents.groups = read_groups(state_dicts, Positions(request), title)
         for name in filter(parts.__contains__, schedulers):
             contents.add_scheduler(name, schedulers[name])
     return contents

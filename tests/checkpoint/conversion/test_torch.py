@@ -20,7 +20,10 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.utils.serialization import config as serialization_config
 
 import distgroups as dg
-from distgroups.checkpoint import progress
+from distgroups.backends.process_groups import open_ranks
+from distgroups.checkpoint import loading, progress
+from distgroups.checkpoint.foreign.contents import Request
+from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.local_storage import LocalFile
 from distgroups.checkpoint.locations import file_at
@@ -346,3 +349,17 @@ def test_progress_is_shown(tmp_path, cli, monkeypatch):
     torch.save(models.tiny().state_dict(), tmp_path / "weights.pt")
     printed = cli("convert", tmp_path / "weights.pt", tmp_path / "out")[1]
     assert re.search(r"writing .*out: \d+% of 5.\d kB", printed) and "checking" in printed
+
+
+def test_an_opened_file_loads_without_being_converted(tmp_path):
+    model, other = models.tiny(), models.tiny(seed=1)
+    optimizer, fresh = models.adamw(model.named_parameters()), models.adamw(other.parameters())
+    step(model, optimizer, 0)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
+    alone = open_ranks("load", None, None)
+    with open_foreign(tmp_path / "last.pt", Request()) as checkpoint:
+        target = loading.Target(dg.Catalog.of(other), other, fresh)
+        loading.apply_load(loading.check_load(target, checkpoint, dg.Layout(), alone), alone)
+    step(model, optimizer, 1)
+    step(other, fresh, 1)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
