@@ -22,7 +22,10 @@ MAX_MULTILINE_STRINGS = 100
 
 
 class _Loader(yaml.SafeLoader):
-    """Numbers as YAML 1.2 reads them: 3e-4 is one, 010 is ten, and 1:30 is text."""
+    """Numbers as YAML 1.2 reads them: 3e-4 is one, 010 is ten, and 1:30 is text.
+
+    Booleans are YAML 1.1's, with `no` and `off`, as the launcher reads its config. No library's loader does both.
+    """
 
     depth = 0
 
@@ -91,6 +94,10 @@ def _advice(cause: Exception) -> str:
         return ""
     if "alias" in f"{cause.context} {cause.problem}":
         return 'A glob that starts with * needs quotes: "*.bias".'
+    if "'\\t'" in str(cause.problem):
+        return "Indent with spaces, not tabs."
+    if "'`'" in str(cause.problem):
+        return "Remove the ``` lines of a code fence, and quote a value that starts with a backtick."
     if "\N{NO-BREAK SPACE}" in str(getattr(cause.problem_mark, "buffer", "")):
         return "The file has no-break spaces, which YAML reads as text; retype them as spaces."
     return ""

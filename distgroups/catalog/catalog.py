@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -48,11 +48,11 @@ class Catalog:
     stage: int | None = None  # the pipeline stage, where the model knows it
 
     def __post_init__(self) -> None:
-        vars(self)["entries"] = with_stack_starts(self.entries, [name for name, _ in self.blocks])
+        object.__setattr__(self, "entries", with_stack_starts(self.entries, [name for name, _ in self.blocks]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({field.name: state[field.name] for field in fields(self)})
-        self.__post_init__()  # a stored pickle may be from before stacks
+        """It is built anew, since a stored pickle may lack the starts of the stacks."""
+        Catalog.__init__(self, state["entries"], state["buffers"], state["blocks"], state["stage"])
 
     @classmethod
     @gc_paused()

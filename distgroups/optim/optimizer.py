@@ -17,6 +17,7 @@ from distgroups.backends.process_groups import open_ranks
 from distgroups.backends.surroundings import Collector
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import BackendError, CheckpointError, ConfigError, warn
+from distgroups.optim.cohorts import Cohort, WholeTensor, form_cohorts
 from distgroups.optim.makers import (
     Elementwise,
     Factory,
@@ -28,7 +29,6 @@ from distgroups.optim.makers import (
     options_of,
 )
 from distgroups.optim.owned import OwnedTensor, State
-from distgroups.optim.placement import Cohort, Placed, place
 from distgroups.optim.waves import Waves
 from distgroups.planning import Plan
 from distgroups.planning.options import LABEL
@@ -129,26 +129,26 @@ class WholeTensorOptimizer(Delegating):
 
     def _step_cohort(self, waves: Waves) -> None:
         lacks_state = False
-        for placed in waves.tensors:
-            if placed.owner == this_rank():
-                lacks_state |= OWNER_FIELD in self._state_of(placed)
+        for member in waves.tensors:
+            if member.owner == this_rank():
+                lacks_state |= OWNER_FIELD in self._state_of(member)
             else:  # this also lets go of what a load or `consolidate_state_dict` has put here
-                self._set_state(placed, {OWNER_FIELD: placed.owner})
+                self._set_state(member, {OWNER_FIELD: member.owner})
         waves.step(self._step_whole, lacks_state)
 
-    def _step_whole(self, placed: Placed, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        index = placed.held.group_index
-        if placed.name not in self._owned:
-            self._owned[placed.name] = OwnedTensor(placed.name, self._maker_of(index).make, self._planned[index])
+    def _step_whole(self, member: WholeTensor, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        index = member.held.group_index
+        if member.name not in self._owned:
+            self._owned[member.name] = OwnedTensor(member.name, self._maker_of(index).make, self._planned[index])
         options = options_of(self._groups[index])
-        self._set_state(placed, self._owned[placed.name].step(weight, gradient, options, self._state_of(placed)))
+        self._set_state(member, self._owned[member.name].step(weight, gradient, options, self._state_of(member)))
 
-    def _state_of(self, placed: Placed) -> State:
-        states, key = state_by_name(self, placed.held, placed.name)
+    def _state_of(self, member: WholeTensor) -> State:
+        states, key = state_by_name(self, member.held, member.name)
         return states.get(key, {})
 
-    def _set_state(self, placed: Placed, state: State) -> None:
-        states, key = state_by_name(self, placed.held, placed.name)
+    def _set_state(self, member: WholeTensor, state: State) -> None:
+        states, key = state_by_name(self, member.held, member.name)
         states[key] = state
 
     def _connect(self, stepped_ids: set[int]) -> list[Waves]:
@@ -162,7 +162,7 @@ class WholeTensorOptimizer(Delegating):
                 "Build it after FSDP2, to_empty() and load_state_dict(assign=True), which replace parameters. "
                 "For DeepSpeed, build it from the model that deepspeed.initialize gets."
             )
-        cohorts = self._place(live, backend)
+        cohorts = self._form_cohorts(live, backend)
         why_unreadable = backend.why_state_unreadable()
         if cohorts and why_unreadable is not None:
             raise BackendError(f"WholeTensorOptimizer cannot run here: {why_unreadable}. Offload it all to the CPU.")
@@ -178,9 +178,9 @@ class WholeTensorOptimizer(Delegating):
             raise BackendError(f"WholeTensorOptimizer cannot run here: {why_unknown}.")
         return live, backend
 
-    def _place(self, live: LiveModel, backend: OptimizerAdapter) -> list[Cohort]:
+    def _form_cohorts(self, live: LiveModel, backend: OptimizerAdapter) -> list[Cohort]:
         whole_groups = {index: options for index, options in enumerate(self._planned) if self.is_whole(index)}
-        return place(self._catalog, live, backend, whole_groups, self._bucket_bytes)
+        return form_cohorts(self._catalog, live, backend, whole_groups, self._bucket_bytes)
 
     def _maker_of(self, group_index: int) -> Maker:
         return self._makers[self._planned[group_index].get(LABEL)]
@@ -193,7 +193,7 @@ class WholeTensorOptimizer(Delegating):
 
     def ownerships(self) -> dict[int, Ownership]:
         if self._waves is None:
-            waves = [wave for cohort in self._place(*self._open_backend()) for wave in cohort.waves]
+            waves = [wave for cohort in self._form_cohorts(*self._open_backend()) for wave in cohort.waves]
         else:
             waves = [one.tensors for one in self._waves]
         tensors = itertools.chain(*waves)
@@ -232,8 +232,8 @@ class WholeTensorOptimizer(Delegating):
             self._waves = self._connect(set())
         for waves in self._waves:
             if also_sharded or waves.is_unsharded:
-                for placed, state in waves.gather_states(self._state_of):
-                    self._set_state(placed, state)
+                for member, state in waves.gather_states(self._state_of):
+                    self._set_state(member, state)
         self._is_consolidated = True
 
     def _consolidate_for_save_state(self) -> None:
@@ -260,8 +260,8 @@ class WholeTensorOptimizer(Delegating):
         elif collector is Collector.FIRST_RANK:
             self._consolidate_for_save_state()
         # With whole weights on every rank, scripts and frameworks store the first rank's state dict alone.
-        unsharded = [placed for waves in self._waves or () if waves.is_unsharded for placed in waves.tensors]
-        if this_rank() == 0 and any(OWNER_FIELD in self._state_of(placed) for placed in unsharded):
+        unsharded = [member for waves in self._waves or () if waves.is_unsharded for member in waves.tensors]
+        if this_rank() == 0 and any(OWNER_FIELD in self._state_of(member) for member in unsharded):
             warn(
                 "This state_dict() of WholeTensorOptimizer lacks the tensors that other ranks own, so alone it cannot "
                 "resume the run. Use distgroups.save, or call consolidate_state_dict() on every rank first."

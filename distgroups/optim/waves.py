@@ -12,15 +12,15 @@ import torch
 
 from distgroups.backends.surroundings import process_group_of
 from distgroups.base.errors import CheckpointError
+from distgroups.optim.cohorts import Cohort, WholeTensor
 from distgroups.optim.owned import State
-from distgroups.optim.placement import Cohort, Placed
 from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.pieces import Piece, Replicas
 from distgroups.sharding.ranks import this_rank
 from distgroups.sharding.transfer import Route, Transfer
 
 # Steps a whole weight in place, given its whole gradient if it has one.
-StepWhole = Callable[[Placed, torch.Tensor, torch.Tensor | None], None]
+StepWhole = Callable[[WholeTensor, torch.Tensor, torch.Tensor | None], None]
 
 _WEIGHT, _GRADIENT = "weight", "gradient"
 
@@ -34,7 +34,7 @@ class Waves:
     def __init__(self, cohort: Cohort, bucket_bytes: int, model_device: torch.device | None) -> None:
         self._waves = cohort.waves
         self._holders = cohort.holders
-        self.tensors = [placed for wave in cohort.waves for placed in wave]
+        self.tensors = [member for wave in cohort.waves for member in wave]
         self.is_unsharded = all(map(_is_whole_on_all_holders, self.tensors))
         self._wire: AllToAll | None = None
         self._transfers: list[tuple[Transfer[tuple[str, str]], Transfer[str]]] = []
@@ -59,20 +59,20 @@ class Waves:
             else:
                 _step_together(wave, *self._transfers[number], step_whole, with_gradient)
 
-    def gather_states(self, state_of: Callable[[Placed], State]) -> Iterator[tuple[Placed, State]]:
+    def gather_states(self, state_of: Callable[[WholeTensor], State]) -> Iterator[tuple[WholeTensor, State]]:
         """Collective. On the lowest holder, host copies of the other owners' states. They come a wave at a time."""
         if self._wire is None:
             return
         first = min(self._holders)
         for wave in self._waves:
-            sent = [placed for placed in wave if placed.owner == this_rank() and placed.owner != first]
-            own = {placed.name: _on_host(state_of(placed)) for placed in sent}
+            sent = [member for member in wave if member.owner == this_rank() and member.owner != first]
+            own = {member.name: _on_host(state_of(member)) for member in sent}
             states = ChainMap(*self._wire.gather_objects(own, first))
-            yield from ((placed, states[placed.name]) for placed in wave if placed.name in states)
+            yield from ((member, states[member.name]) for member in wave if member.name in states)
 
     def _agree(self, lacks_state: bool) -> set[str]:
         """The names of those that have a gradient. An owner may hold nothing of a tensor to tell that by."""
-        flags = [int(placed.held.stepped.grad is not None) for placed in self.tensors]
+        flags = [int(member.held.stepped.grad is not None) for member in self.tensors]
         flags.append(lacks_state)
         *have_gradient, any_lacks_state = flags if self._wire is None else self._wire.largest(flags)
         if any_lacks_state:
@@ -82,12 +82,12 @@ class Waves:
                 "Each rank must load its own, or one that was taken after consolidate_state_dict(). "
                 "distgroups.save and distgroups.load move the state by name."
             )
-        return {placed.name for placed, has_one in zip(self.tensors, have_gradient, strict=True) if has_one}
+        return {member.name for member, has_one in zip(self.tensors, have_gradient, strict=True) if has_one}
 
 
-def _is_whole_on_all_holders(placed: Placed) -> bool:
-    piece = placed.held.stepped_piece()
-    is_on_all = piece.replicas is None or len(_among(piece.replicas, placed.holders)) == len(placed.holders)
+def _is_whole_on_all_holders(member: WholeTensor) -> bool:
+    piece = member.held.stepped_piece()
+    is_on_all = piece.replicas is None or len(_among(piece.replicas, member.holders)) == len(member.holders)
     return piece.region.is_whole and is_on_all
 
 
@@ -100,58 +100,60 @@ def _on_host(value: Any) -> Any:
     return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value
 
 
-def _step_alone(wave: list[Placed], step_whole: StepWhole, with_gradient: set[str]) -> None:
-    for placed in wave:
-        weight = placed.held.stepped_piece()
-        whole = weight.data.reshape(placed.shape)
-        gradient = _gradient(placed, weight).data.reshape(placed.shape) if placed.name in with_gradient else None
-        step_whole(placed, whole, None if gradient is None else gradient.clone())
+def _step_alone(wave: list[WholeTensor], step_whole: StepWhole, with_gradient: set[str]) -> None:
+    for member in wave:
+        weight = member.held.stepped_piece()
+        whole = weight.data.reshape(member.shape)
+        gradient = _gradient(member, weight).data.reshape(member.shape) if member.name in with_gradient else None
+        step_whole(member, whole, None if gradient is None else gradient.clone())
 
 
 def _step_together(
-    wave: list[Placed],
+    wave: list[WholeTensor],
     inward: Transfer[tuple[str, str]],
     outward: Transfer[str],
     step_whole: StepWhole,
     with_gradient: set[str],
 ) -> None:
-    weights = {placed.name: placed.held.stepped_piece() for placed in wave}
+    weights = {member.name: member.held.stepped_piece() for member in wave}
     pieces = {}
     wholes = {}
-    for placed in wave:
-        weight = weights[placed.name]
-        pieces[placed.name, _WEIGHT] = weight
-        pieces[placed.name, _GRADIENT] = _gradient(placed, weight)
-        if placed.name in outward.owned:
-            wholes[placed.name, _WEIGHT] = weight.data.new_empty(placed.shape)
-            wholes[placed.name, _GRADIENT] = weight.data.new_empty(placed.shape)
+    for member in wave:
+        weight = weights[member.name]
+        pieces[member.name, _WEIGHT] = weight
+        pieces[member.name, _GRADIENT] = _gradient(member, weight)
+        if member.name in outward.owned:
+            wholes[member.name, _WEIGHT] = weight.data.new_empty(member.shape)
+            wholes[member.name, _GRADIENT] = weight.data.new_empty(member.shape)
     inward.gather(pieces, wholes)
-    for placed in wave:
-        if placed.name in outward.owned:
-            gradient = wholes.pop((placed.name, _GRADIENT))
-            step_whole(placed, wholes[placed.name, _WEIGHT], gradient if placed.name in with_gradient else None)
+    for member in wave:
+        if member.name in outward.owned:
+            gradient = wholes.pop((member.name, _GRADIENT))
+            step_whole(member, wholes[member.name, _WEIGHT], gradient if member.name in with_gradient else None)
     outward.scatter({name: wholes[name, _WEIGHT] for name in outward.owned}, weights)
 
 
-def _gradient(placed: Placed, weight: Piece) -> Piece:
+def _gradient(member: WholeTensor, weight: Piece) -> Piece:
     """This rank's piece of it, in the weight's dtype. Zeros, in no memory, if there is none."""
-    gradient = placed.held.stepped.grad
+    gradient = member.held.stepped.grad
     if gradient is None:
         return weight._replace(data=weight.data.new_zeros(()).expand(weight.region.sizes))
-    piece = placed.held.piece_in(gradient.to_dense() if gradient.is_sparse else gradient)
+    piece = member.held.piece_in(gradient.to_dense() if gradient.is_sparse else gradient)
     return piece._replace(data=piece.data.to(weight.data.dtype))
 
 
-def _routes(wave: list[Placed], holders: frozenset[int]) -> tuple[Mapping[tuple[str, str], Route], Mapping[str, Route]]:
+def _routes(
+    wave: list[WholeTensor], holders: frozenset[int]
+) -> tuple[Mapping[tuple[str, str], Route], Mapping[str, Route]]:
     """To the owner from one replica of each piece, and back to all."""
     inward = {}
     outward = {}
-    for placed in wave:
-        piece = placed.held.stepped_piece()
-        route = outward[placed.name] = Route(placed.shape, piece.data.dtype, placed.owner, piece.region)
-        if _sender(piece.replicas, holders, placed.owner) != this_rank():
+    for member in wave:
+        piece = member.held.stepped_piece()
+        route = outward[member.name] = Route(member.shape, piece.data.dtype, member.owner, piece.region)
+        if _sender(piece.replicas, holders, member.owner) != this_rank():
             route = route._replace(region=None)
-        inward[placed.name, _WEIGHT] = inward[placed.name, _GRADIENT] = route
+        inward[member.name, _WEIGHT] = inward[member.name, _GRADIENT] = route
     return inward, outward
 
 

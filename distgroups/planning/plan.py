@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -69,8 +70,11 @@ class Plan:
         self._catalog = catalog
         self._defaults = FrozenDict(defaults)
         self._effects = effects
-        self._planned_groups = make_groups(catalog, effects, defaults, split_by)
-        self._group_of = {name: planned for planned in self._planned_groups for name in planned.names}
+        self._take_groups(make_groups(catalog, effects, defaults, split_by))
+
+    def _take_groups(self, planned_groups: tuple[Group, ...]) -> None:
+        self._planned_groups = planned_groups
+        self._group_of = {name: planned for planned in planned_groups for name in planned.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for key, value in state.items():
@@ -98,6 +102,15 @@ class Plan:
             return cls(from_file.catalog, *from_file.rules, **(from_file.keywords | defaults))
         except PlanError as error:
             raise PlanError(f"{path}: {error}") from None
+
+    def narrowed_to(self, names: Container[str]) -> Plan:
+        """A plan whose groups keep their ids and options, and hold only these canonical names."""
+        narrowed = [
+            one._replace(names=tuple(name for name in one.names if name in names)) for one in self.planned_groups
+        ]
+        part = copy.copy(self)
+        Plan._take_groups(part, tuple(planned for planned in narrowed if planned.names))
+        return part
 
     def group_of(self, name: str) -> Group | None:
         """The group of a parameter, by any of its names. None if it is frozen or excluded."""

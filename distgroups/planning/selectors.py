@@ -241,10 +241,10 @@ def _extend(selector: Selector, operation: _Operation) -> _Chain:
     )
 
 
-class _Either(_Chain):
-    """Stored pickles name this class and the two below, and give each a left and a right, or an inner selector."""
+class _StoredChain(_Chain):
+    """Stored pickles name its three subclasses, and give each a left and a right, or an inner selector."""
 
-    operator = "|"
+    operator: str
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "inner" in state:
@@ -254,8 +254,13 @@ class _Either(_Chain):
         vars(self).update(state)
 
 
-class _Both(_Either):
+class _Either(_StoredChain):
+    operator = "|"
+
+
+class _Both(_StoredChain):
     operator = "&"
 
 
-_Not = _Either
+class _Not(_StoredChain):
+    pass

@@ -141,7 +141,8 @@ def test_materialize_keeps_ties_tags_and_what_is_already_real():
     model.temperature = torch.tensor(3.0)
     catalog, params = dg.Catalog.of(model), list(model.parameters())
     assert dg.Catalog.of(dg.materialize(model, "cpu")) == catalog
-    assert all(a is b and a.isnan().all() for a, b in zip(params, model.parameters(), strict=True))
+    assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
+    assert all(param.isnan().all() for param in params)
     assert model.temperature == 3
 
 

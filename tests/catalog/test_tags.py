@@ -23,7 +23,8 @@ def through_torch_save(param):
 def test_tags_survive_repeated_copies(trip):
     param = dg.Parameter(torch.arange(3.0), requires_grad=False, mup_type="norm", sizes=[1, 2])
     copied = trip(trip(trip(param)))
-    assert isinstance(copied, nn.Parameter) and copied.data_ptr() != param.data_ptr()
+    assert isinstance(copied, nn.Parameter)
+    assert copied.data_ptr() != param.data_ptr()
     assert (copied.tags, copied.tolist(), copied.requires_grad) == (param.tags, [0, 1, 2], False)
 
 
@@ -61,5 +62,6 @@ def test_it_works_with_accelerates_empty_weights_and_keeps_torchs_fast_kernels()
     with init_empty_weights():
         module = nn.Module()
         module.weight = dg.Parameter(torch.ones(2), a=1)
-    assert module.weight.is_meta and module.weight.tags == {"a": 1}
+    assert module.weight.is_meta
+    assert module.weight.tags == {"a": 1}
     assert type(module.weight) in _foreach_supported_types

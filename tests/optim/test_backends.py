@@ -76,7 +76,8 @@ def expected():
 def test_it_trains_as_one_process_does_and_keeps_each_state_on_one_rank(backend, expected):
     results = ranks.run(WORLDS[backend], train, backend)
     owners = ranks.same([owners for owners, _ in results])
-    assert sorted(owners) == sorted(HIDDEN) and set(owners.values()) == set(range(WORLDS[backend]))
+    assert sorted(owners) == sorted(HIDDEN)
+    assert set(owners.values()) == set(range(WORLDS[backend]))
     for _, trained in results:
         for name, weights in trained.items():
             reference, tolerance = expected[name]
@@ -182,7 +183,8 @@ def scaled_by_deepspeed(backend):
     job = Job(backend, config=config, **matrices.whole()).train(2)
     before, after = dict(models.tiny().named_parameters()), matrices.reference(steps=2)
     weights = job.weights()
-    assert {weight.dtype for weight in weights.values()} == {torch.float16} and job.model.skipped_steps == 0
+    assert {weight.dtype for weight in weights.values()} == {torch.float16}
+    assert job.model.skipped_steps == 0
     return max(float((weights[name] - after[name]).norm() / (after[name] - before[name]).norm()) for name in HIDDEN)
 
 
@@ -354,6 +356,7 @@ def test_group_stats_and_verify_see_through_it():
     model(models.batch(1)).backward()
     norm = math.hypot(*(float(model.get_parameter(name).grad.norm()) for name in HIDDEN))
     for (stats,), findings, codes in ranks.same(ranks.run(3, watched_on_flat_shards)):
-        assert stats["grad_norm/muon"] == pytest.approx(norm, rel=1e-4) and stats["lr/muon"] == 1e-2
+        assert stats["grad_norm/muon"] == pytest.approx(norm, rel=1e-4)
+        assert stats["lr/muon"] == 1e-2
         assert findings == [("not-finite", True, True)]
         assert codes == ["optimizer-unsuited"]

@@ -40,7 +40,8 @@ def loop(accelerator, model, optimizers, schedulers, steps):
 def train(backend, folder):
     accelerator, plan, model, optimizers, schedulers = prepared(backend)
     group_ids = {label: [one["group_id"] for one in each.param_groups] for label, each in optimizers.items()}
-    assert group_ids["muon"] == ["muon"] and len(group_ids["adamw"]) == 2
+    assert group_ids["muon"] == ["muon"]
+    assert len(group_ids["adamw"]) == 2
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Detected call of")
         loop(accelerator, model, optimizers, schedulers, range(3))

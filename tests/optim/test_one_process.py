@@ -64,8 +64,10 @@ def test_each_group_has_its_own_optimizers_defaults():
     _, optimizer = trained({"muon": torch.optim.Muon, "adamw": torch.optim.AdamW}, steps=0)
     by_label = {param_group["optimizer"]: param_group for param_group in optimizer.param_groups}
     assert (by_label["muon"]["eps"], by_label["adamw"]["eps"]) == (1e-7, 1e-8)
-    assert "betas" not in by_label["muon"] and "momentum" not in by_label["adamw"]
-    assert optimizer.defaults["lr"] == 1e-2 and not {"betas", "momentum"} & optimizer.defaults.keys()
+    assert "betas" not in by_label["muon"]
+    assert "momentum" not in by_label["adamw"]
+    assert optimizer.defaults["lr"] == 1e-2
+    assert not {"betas", "momentum"} & optimizer.defaults.keys()
 
 
 def test_whole_weights_take_no_memory_between_steps():
@@ -78,7 +80,8 @@ def test_whole_weights_take_no_memory_between_steps():
     trained({"muon": make, "adamw": models.adamw}, steps=2)
     stepped = given[7:]  # after the sample, and the trial's three pairs
     sizes = [param.untyped_storage().nbytes() for param in stepped]
-    assert sizes == [0] * 4 and all(param.grad is None for param in stepped)
+    assert sizes == [0] * 4
+    assert all(param.grad is None for param in stepped)
 
 
 def test_its_state_dict_resumes_it():

@@ -199,7 +199,8 @@ def verified_with_deepspeeds_muon():
         engine, optimizer, *_ = deepspeed.initialize(
             model=model, model_parameters=unlabelled.groups(model), config=config
         )
-        assert engine.dp_world_size == dist.get_world_size() and "Muon" in type(optimizer.optimizer).__name__
+        assert engine.dp_world_size == dist.get_world_size()
+        assert "Muon" in type(optimizer.optimizer).__name__
         for subject in (labelled, unlabelled, unlabelled.catalog):
             found.append(muon_findings(dg.verify(subject, engine, optimizer, raise_on_error=False)))
     return found

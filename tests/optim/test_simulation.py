@@ -35,7 +35,8 @@ def measured_step():
 def test_it_predicts_each_ranks_collectives_traffic_and_state():
     shapes = whole_tensors.muon_shapes(whole_tensors.muon_plan(like_70b()))
     step = whole_tensors.simulate(shapes, RANKS, BUCKET_BYTES)
-    assert step.waves > 1 and step.collectives > 1 + 2 * step.waves
+    assert step.waves > 1
+    assert step.collectives > 1 + 2 * step.waves
     expected = list(zip([step.collectives] * RANKS, step.bytes_sent, step.bytes_owned, strict=True))
     assert ranks.run(RANKS, measured_step) == expected
 

@@ -133,4 +133,5 @@ def test_under_prepare_with_an_optimizer_and_a_scheduler_for_each_label(backend,
     """One of two optimizers may be paused on purpose. Under DeepSpeed they are one."""
     (found, printed), _ = ranks.run(2, prepared_and_watched, backend, env=SETUPS[backend], store="tcp")
     assert found == [[], [("lr-zero", severity)]]
-    assert f"{STEPS} steps of WholeTensorOptimizer" in printed and "Muon" not in printed, printed
+    assert f"{STEPS} steps of WholeTensorOptimizer" in printed, printed
+    assert "Muon" not in printed, printed

@@ -103,7 +103,8 @@ def test_fuzzed_catalogs(rounds=600):
     def use(text):
         catalog = dg.Catalog.from_json(text)
         assert dg.Catalog.from_json(catalog.to_json()).diff(catalog) == []
-        assert repr(catalog) and repr(dg.Plan(catalog, dg.recipes.no_decay(), split_by=("role", "layer"), lr=1))
+        assert repr(catalog)
+        assert repr(dg.Plan(catalog, dg.recipes.no_decay(), split_by=("role", "layer"), lr=1))
 
     rng = random.Random(0)
     document = json.loads(Path("tests/samples/v1/catalog.json").read_text())
@@ -204,7 +205,8 @@ def test_thousands_of_selectors_can_be_joined_shown_and_pickled():
         copied = pickle.loads(pickle.dumps(selector))
         plan = dg.Plan(CATALOG, copied.set(lr=2), lr=1)
         assert plan.group_of("norm.bias").names == tuple(e.name for e in CATALOG if e.name.endswith(".bias")), name
-        assert repr(copied) == repr(selector) and "*.bias" in repr(plan)
+        assert repr(copied) == repr(selector)
+        assert "*.bias" in repr(plan)
 
 
 def test_nesting_past_the_limit_is_refused():

@@ -40,7 +40,8 @@ def read(sections, folder):
 
 def test_the_command_prints_a_valid_schema(cli):
     status, output = cli("schema")
-    assert status == 0 and json.loads(output) == VALIDATOR.schema
+    assert status == 0
+    assert json.loads(output) == VALIDATOR.schema
     jsonschema.Draft7Validator.check_schema(VALIDATOR.schema)
 
 
@@ -52,7 +53,8 @@ def test_our_own_files_fit(path):
 @pytest.mark.parametrize("sections", SOUND)
 def test_both_accept(sections, tmp_path):
     document, make_plan = read(sections, tmp_path)
-    assert VALIDATOR.is_valid(document) and make_plan().planned_groups
+    assert VALIDATOR.is_valid(document)
+    assert make_plan().planned_groups
 
 
 @pytest.mark.parametrize("sections", SLIPS)

@@ -80,7 +80,8 @@ def test_groups_are_fresh_dicts_with_real_values_and_names():
     optimizer.param_groups[0]["lr"] = 9
     names = {"param_names": ["embed.weight"], "group_id": "lr_x0.1", "name": "lr_x0.1"}
     assert made.groups(model)[0] == {"params": [model.embed.weight], **names, "lr": 0.1, "weight_decay": 0.1}
-    assert made.options("blocks.0.gain") == {} and "excluded by" in made.explain("blocks.0.gain")
+    assert made.options("blocks.0.gain") == {}
+    assert "excluded by" in made.explain("blocks.0.gain")
     assert [group["param_names"] for group in made.groups(model, where(role="head"))] == [
         ["embed.weight"],
         ["head.bias"],
@@ -88,6 +89,15 @@ def test_groups_are_fresh_dicts_with_real_values_and_names():
     assert pickle.loads(pickle.dumps(made)).fingerprint() == made.fingerprint() != plan().fingerprint()
     with pytest.raises(AttributeError):
         made.planned_groups = ()
+
+
+def test_a_narrowed_plan_keeps_ids_and_options_and_leaves_the_whole_as_it_was():
+    whole = dg.Plan(dg.Catalog.of(models.tiny()), dg.recipes.no_decay(), lr=1.0, weight_decay=0.1)
+    before = whole.to_json()
+    part = whole.narrowed_to({"norm.bias"})
+    assert part.planned_groups == (("no_decay", {"lr": 1.0, "weight_decay": 0.0}, ("norm.bias",)),)
+    assert part.group_of("norm.weight") is None
+    assert whole.to_json() == before
 
 
 def test_a_group_is_split_by_dtype():
@@ -244,7 +254,8 @@ def test_under_any_rules_each_tensor_is_in_one_group_with_the_right_options(writ
                 options.update({k: v * (options[k] if action == "scale" else 1) for k, v in given_options.items()})
     groups = made.groups(FROZEN)
     assert sorted(name for group in groups for name in group["param_names"]) == sorted(expected)
-    assert all(group["params"] for group in groups) and len({group["group_id"] for group in groups}) == len(groups)
+    assert all(group["params"] for group in groups)
+    assert len({group["group_id"] for group in groups}) == len(groups)
     for group in groups:
         for name in group["param_names"]:
             assert {key: group[key] for key in expected[name]} == pytest.approx(expected[name])

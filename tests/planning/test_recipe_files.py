@@ -94,6 +94,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         ("defaults: {lr: 1}", "version: 1"),
         ("version: '1'", "without quotes"),
         ("version:\N{NO-BREAK SPACE}1\ndefaults: {lr: 1}", "no-break spaces"),
+        ("version: 1\ndefaults:\n\tlr: 1", "Indent with spaces"),
+        (f"```yaml\n{HEAD}```", "code fence"),
         ("version: 2", "newer distgroups"),
         (HEAD + "rule: []", "rule: unknown key. Did you mean rules"),
         (HEAD + "rules: [{where: {rol: head}, exclude: true}]", "rules[0].where.rol: unknown key. Did you mean role"),

@@ -34,10 +34,12 @@ def test_layer_counts_within_the_stack_that_is_named(catalog):
     for copy in (catalog, dg.Catalog.from_json(catalog.to_json()), pickle.loads(pickle.dumps(catalog))):
         assert copy == catalog
         first = names(copy, where(stack="language_model", layer=0))
-        assert len(first) == 9 and first == names(copy, where("*.language_model.layers.0.*"))
+        assert len(first) == 9
+        assert first == names(copy, where("*.language_model.layers.0.*"))
         assert names(copy, where(stack="vision_tower", layer=1)) == names(copy, where(layer=1))
     assert names(catalog, where(stack="model.language_model")) == names(catalog, where("*.language_model.*"))
-    assert "stack_start" not in catalog.to_json() and json.loads(catalog.to_json())["version"] == 1
+    assert "stack_start" not in catalog.to_json()
+    assert json.loads(catalog.to_json())["version"] == 1
 
 
 def test_layer_decay_for_each_tower_and_from_a_file(catalog, tmp_path):
@@ -95,4 +97,6 @@ def test_a_stack_or_a_layer_that_is_not_there_lists_the_stacks(catalog, rule):
 def test_inspect_shows_the_stacks(cli, tmp_path):
     LLAVA.save_pretrained(tmp_path)
     status, said = cli("inspect", tmp_path)
-    assert status == 0 and "encoder.layers (layers 0-1)" in said and "model.language_model.layers (layers 2-4)" in said
+    assert status == 0
+    assert "encoder.layers (layers 0-1)" in said
+    assert "model.language_model.layers (layers 2-4)" in said

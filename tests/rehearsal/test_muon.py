@@ -20,7 +20,9 @@ def recipe(tmp_path):
 @pytest.mark.launch
 def test_it_passes_on_flat_shards_where_sums_round_differently(cli, recipe):
     status, text = cli("rehearse", "--backend", "zero3", "--ranks", 3, "--recipe", recipe)
-    assert status == 0 and "zero3 x3" in text and "0.5% of its lr" in text, text
+    assert status == 0, text
+    assert "zero3 x3" in text, text
+    assert "0.5% of its lr" in text, text
 
 
 @pytest.mark.parametrize("fault", [{"lr": 1}, {"weight_decay": 0}, {"lr": 1.02}], ids=str)

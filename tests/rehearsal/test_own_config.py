@@ -28,7 +28,9 @@ def with_deepspeed_file(folder, **changes):
 def test_a_clusters_deepspeed_files_are_rehearsed_in_bf16(cli, tmp_path):
     changes = {"bf16": {"enabled": True}, "gradient_accumulation_steps": 8, "gradient_clipping": 0.1}
     status, text = cli("rehearse", "--config", with_deepspeed_file(tmp_path, **changes))
-    assert status == 0 and "zero3 x2" in text and "steps in bf16" in text, text
+    assert status == 0, text
+    assert "zero3 x2" in text, text
+    assert "steps in bf16" in text, text
 
 
 @pytest.mark.launch
@@ -37,7 +39,9 @@ def test_a_failed_row_says_that_zero_decays_a_block_without_gradients(cli, tmp_p
     transformers.LlavaConfig().save_pretrained(tmp_path)
     status, text = cli("rehearse", tmp_path, "--backend", "zero2")
     (cause,) = (line for line in text.splitlines() if "gets no gradient" in line)
-    assert status == 1 and "encoder.layers.1." in cause and "another way" not in text, text
+    assert status == 1, text
+    assert "encoder.layers.1." in cause, text
+    assert "another way" not in text, text
 
 
 def test_nothing_of_the_cluster_is_left(tmp_path):
@@ -47,7 +51,8 @@ def test_nothing_of_the_cluster_is_left(tmp_path):
     scaled = ScaledConfig(path, Job(EMBEDDED, ranks=3), None, on_cpu=True)
     text = "".join(scaled.render(tmp_path / "out").values())
     assert not [word for word in ("node0", "gpu_ids", "wandb", "/scratch", '"train_batch_size"') if word in text]
-    assert "num_processes: 3" in text and (scaled.backend.name, scaled.job.precision) == ("zero3", "bf16")
+    assert "num_processes: 3" in text
+    assert (scaled.backend.name, scaled.job.precision) == ("zero3", "bf16")
     assert len(scaled.changes) == 2
 
 
@@ -61,7 +66,9 @@ def test_replicas_are_kept_if_there_are_ranks_enough(ranks, backend, tmp_path):
 
 def test_a_file_that_fails_its_check_is_not_launched(cli, tmp_path):
     status, text = cli("rehearse", "--config", written(tmp_path, wrapping("LlamaDecoderLayer")))
-    assert status == 1 and "config-wrap-class" in text and "was not rehearsed" in text
+    assert status == 1
+    assert "config-wrap-class" in text
+    assert "was not rehearsed" in text
 
 
 @pytest.mark.parametrize("options", [("--precision", "fp16"), ("--config", "a.yaml", "--backend", "ddp")])

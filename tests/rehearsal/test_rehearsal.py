@@ -27,7 +27,8 @@ def test_each_generated_config_starts_its_backend_and_matches_one_process(cli):
 @pytest.mark.launch
 def test_hsdp_on_four_ranks(cli):
     status, text = cli("rehearse", "--backend", "hsdp", "--ranks", 4)
-    assert status == 0 and "hsdp x4  50% to 50%" in text, text
+    assert status == 0, text
+    assert "hsdp x4  50% to 50%" in text, text
 
 
 @pytest.mark.parametrize("fault", [{}, {"weight_decay": 0}, {"lr": 1.02}], ids=str)
@@ -62,14 +63,18 @@ def test_a_fault_is_a_failed_row_with_its_cause_and_no_process_is_left(fault, sa
     status, text = cli(
         "rehearse", "tests.rehearsal.faulty:task", "--backend", "ddp", "--timeout", 20 if fault == "hang" else 200
     )
-    assert status == 1 and "FAIL" in text and said in text, text
+    assert status == 1, text
+    assert "FAIL" in text, text
+    assert said in text, text
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
 
 
 def test_without_deepspeed_its_rows_are_skipped_with_the_install_line(cli, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name, *args: None)
     status, text = cli("rehearse", "--backend", "zero3")
-    assert status == 2 and "skipped" in text and "pip install 'distgroups[deepspeed]'" in text
+    assert status == 2
+    assert "skipped" in text
+    assert "pip install 'distgroups[deepspeed]'" in text
     assert "pip install 'distgroups[hf]'" in cli("inspect", "gpt2")[1]
 
 

@@ -16,7 +16,7 @@ from distgroups.sharding.pieces import Shape
 from distgroups.sharding.ranks import this_rank
 
 
-class Placed(NamedTuple):
+class WholeTensor(NamedTuple):
     """A tensor that must be whole."""
 
     name: str
@@ -30,10 +30,10 @@ class Cohort(NamedTuple):
     """Tensors that one call of `step` covers, and that the same ranks hold."""
 
     holders: frozenset[int]
-    waves: list[list[Placed]]
+    waves: list[list[WholeTensor]]
 
 
-def place(
+def form_cohorts(
     catalog: Catalog,
     live: LiveModel,
     backend: OptimizerAdapter,
@@ -64,7 +64,7 @@ def place(
         if holders not in owners:
             owners[holders] = Owners(holders, bucket_bytes)
         waves = [
-            [Placed(name, catalog[name].shape, params[name], owner, holders) for name, owner in wave.items()]
+            [WholeTensor(name, catalog[name].shape, params[name], owner, holders) for name, owner in wave.items()]
             for wave in owners[holders].deal(loads)
         ]
         cohorts.append(Cohort(holders, waves))
