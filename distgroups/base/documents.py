@@ -19,6 +19,11 @@ MAX_VALUES = 50_000  # counted with aliases expanded
 MAX_DEPTH = 32
 MAX_DIALECT_LINE_BYTES = 16 * 1024
 MAX_MULTILINE_STRINGS = 100
+_ADVICE = {  # by a part of PyYAML's message
+    "alias": 'A glob that starts with * needs quotes: "*.bias".',
+    r"'\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the ``` lines of a code fence, and quote a value that starts with a backtick.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -92,12 +97,9 @@ def _advice(cause: Exception) -> str:
         return "Save it as UTF-8 text."
     if not isinstance(cause, yaml.MarkedYAMLError):
         return ""
-    if "alias" in f"{cause.context} {cause.problem}":
-        return 'A glob that starts with * needs quotes: "*.bias".'
-    if "'\\t'" in str(cause.problem):
-        return "Indent with spaces, not tabs."
-    if "'`'" in str(cause.problem):
-        return "Remove the ``` lines of a code fence, and quote a value that starts with a backtick."
+    for symptom, advice in _ADVICE.items():
+        if symptom in f"{cause.context} {cause.problem}":
+            return advice
     if "\N{NO-BREAK SPACE}" in str(getattr(cause.problem_mark, "buffer", "")):
         return "The file has no-break spaces, which YAML reads as text; retype them as spaces."
     return ""

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from distgroups.backends.optimizers.whole import GROUP_FIELD, MATRICES_FIELD
+from distgroups.backends.optimizers.whole import EXTRA_FIELD, GROUP_FIELD, MATRICES_FIELD, SHARED_FIELD
 from distgroups.base.errors import CheckpointError
 from distgroups.optim.makers import Factory, checked_optimizer, options_of
 from distgroups.planning.matrices import is_fused, matrices_of
 
 State = dict[str, Any]
 _ABSENT: Any = object()
-_SHARED_FIELD = "shared_state"  # what the optimizer keeps in its state under a name, and not for a parameter
-_EXTRA_FIELD = "extra_state"  # what its own `state_dict` adds to torch's
 
 
 class OwnedTensor:
@@ -63,10 +61,10 @@ class OwnedTensor:
         self._options_given = {}
         self._pass_on(options, optimizer)
         fields = dict(state)
-        if _EXTRA_FIELD in fields:
-            optimizer.load_state_dict(optimizer.state_dict() | fields.pop(_EXTRA_FIELD))
+        if EXTRA_FIELD in fields:
+            optimizer.load_state_dict(optimizer.state_dict() | fields.pop(EXTRA_FIELD))
             optimizer.param_groups[0].update(options)  # torch has put copies in their place
-        optimizer.state.update(fields.pop(_SHARED_FIELD, {}))
+        optimizer.state.update(fields.pop(SHARED_FIELD, {}))
         optimizer.param_groups[0].update(fields.pop(GROUP_FIELD, {}))
         if fields:
             states = fields.get(MATRICES_FIELD, [fields])
@@ -99,7 +97,7 @@ class OwnedTensor:
         options = options_of(optimizer.param_groups[0])
         own = {key: value for key, value in options.items() if self._options_given.get(key, _ABSENT) is not value}
         shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
-        beside = {GROUP_FIELD: own, _SHARED_FIELD: shared, _EXTRA_FIELD: _extra_state(optimizer)}
+        beside = {GROUP_FIELD: own, SHARED_FIELD: shared, EXTRA_FIELD: _extra_state(optimizer)}
         return state | {field: values for field, values in beside.items() if values}
 
 

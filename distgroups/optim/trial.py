@@ -24,10 +24,19 @@ _SCALES_WITH_ZERO = (*_GRADIENT_SCALES, 0, 1)
 _LEAST_LR = 1e-2  # a group's own may be too small to show a difference
 _LEAST_MOVE = 1e-4  # below it, a difference would pass for rounding
 _SMALL_SIDE = 4
-# Large enough for those that factor or quantize only large tensors, with a cut between two blocks of quantization.
-_LARGE_SIDES = (160, 128)
-_CUT = 4096
+_WEIGHT_SCALE = 0.05
 _INCIDENTAL_KEYS = ("params", "param_names", "name", "group_id", "lr", "initial_lr")
+
+
+class _Size(NamedTuple):
+    rows: int
+    columns: int
+    cut: int  # where its flat pieces meet, which is between two blocks of any quantized state
+
+
+# Most fail on the small one, before a preconditioner for a long piece takes gigabytes.
+# The large one is for those that factor or project only large tensors.
+_SIZES = (_Size(16, 12, cut=64), _Size(160, 128, cut=4096))
 
 
 class _StandIn(NamedTuple):
@@ -43,11 +52,11 @@ class _StandIn(NamedTuple):
         weight, direction, *noises = ramp * draws
         gradients = [scale * (direction + noise) for scale, noise in zip(scales, noises, strict=True)]
         device = torch.device("cpu") if device.type == "meta" else device
-        return cls(weight.to(device), torch.stack(gradients).to(device))
+        return cls(_WEIGHT_SCALE * weight.to(device), torch.stack(gradients).to(device))
 
-    def flat_pieces(self) -> list[_StandIn]:
-        weights = self.weight.flatten().tensor_split([_CUT])
-        gradients = self.gradients.flatten(1).tensor_split([_CUT], dim=1)
+    def flat_pieces(self, cut: int) -> list[_StandIn]:
+        weights = self.weight.flatten().tensor_split([cut])
+        gradients = self.gradients.flatten(1).tensor_split([cut], dim=1)
         return list(map(_StandIn, weights, gradients))
 
 
@@ -56,18 +65,20 @@ def proves_elementwise(make: Factory, sample: torch.optim.Optimizer) -> bool:
 
     False too if the trial cannot tell.
     """
-    for options, like in _distinct_cases(sample):
-        shape = _LARGE_SIDES + (2,) * (like.ndim - 2) if like.ndim > 1 else (math.prod(_LARGE_SIDES),)
-        stand_in = _StandIn.draw(shape, like.device, 0, _SCALES_WITH_ZERO)
-        try:
-            (whole,) = _stepped(make, options, [stand_in])
-            pieces = [_stepped(make, options, [piece])[0] for piece in stand_in.flat_pieces()]
-        except Exception:  # it may refuse flat tensors, want a closure or make a collective call
-            return False
-        has_moved = (whole - stand_in.weight).abs().max() > _LEAST_MOVE
-        if not has_moved or not torch.allclose(torch.cat(pieces), whole.flatten(), rtol=1e-6, atol=1e-7):
-            return False
-    return True
+    cases = list(_distinct_cases(sample))
+    return all(_ends_as_its_pieces(make, options, like, size) for size in _SIZES for options, like in cases)
+
+
+def _ends_as_its_pieces(make: Factory, options: Mapping[str, Any], like: torch.Tensor, size: _Size) -> bool:
+    shape = (size.rows, size.columns) + (2,) * (like.ndim - 2) if like.ndim > 1 else (size.rows * size.columns,)
+    stand_in = _StandIn.draw(shape, like.device, 0, _SCALES_WITH_ZERO)
+    try:
+        (whole,) = _stepped(make, options, [stand_in])
+        pieces = [_stepped(make, options, [piece])[0] for piece in stand_in.flat_pieces(size.cut)]
+    except Exception:  # it may refuse flat tensors, want a closure or make a collective call
+        return False
+    has_moved = bool((whole - stand_in.weight).abs().max() > _LEAST_MOVE)
+    return has_moved and torch.allclose(torch.cat(pieces), whole.flatten(), rtol=1e-6, atol=1e-7)
 
 
 def why_tensors_are_not_independent(make: Factory, sample: torch.optim.Optimizer) -> str | None:

@@ -85,6 +85,17 @@ def test_one_that_is_elementwise_is_left_as_it_is(make):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_one_that_fails_on_a_small_tensor_is_not_given_a_long_one():
+    sizes = []
+
+    def make(groups):
+        sizes.append(groups[0]["params"][0].numel())
+        return NormalizedSGD(groups)
+
+    built(make)
+    assert max(sizes) < 1000
+
+
 def test_quantizing_state_in_blocks_counts_as_elementwise():
     from bitsandbytes.optim import AdamW8bit
 
