@@ -237,11 +237,13 @@
   codes:
     config-unknown-key:
       cause: >-
-        The installed DeepSpeed or accelerate does not read a key. It is a warning if the key is ignored and looks like
-        no typo.
+        The installed DeepSpeed or accelerate does not read a key. It is a warning if the key is ignored and does not
+        look like a typo of one that the file lacks.
       remedy: Use the near miss that the message names, or remove the key.
     config-unknown-type:
-      cause: DeepSpeed has no optimizer or scheduler of that type.
+      cause: >-
+        DeepSpeed has no optimizer or scheduler of that type. A block without a type is a warning, unless there is a
+        plan.
       remedy: Use the near miss that the message names.
     config-rejected:
       cause: >-
@@ -252,7 +254,9 @@
       cause: A value is missing or out of range, or a number is in quotes.
       remedy: Write what the message asks for.
     config-auto:
-      cause: Nothing fills in an `"auto"`. With `--bare`, nothing fills in any.
+      cause: >-
+        Nothing fills in an `"auto"`. With `--bare`, nothing fills in any. It is a warning without a plan if DeepSpeed
+        alone would take its default.
       remedy: Write a value.
     config-batch:
       cause: The batch sizes do not multiply out. It is a warning if the file has none.
@@ -264,7 +268,9 @@
       cause: A setting does nothing at this ZeRO stage, or under this backend. This is a warning.
       remedy: Remove it, or change the stage or the backend.
     config-conflict:
-      cause: Two settings contradict each other, or accelerate refuses one beside a DeepSpeed file.
+      cause: >-
+        Two settings contradict each other, or accelerate refuses one beside a DeepSpeed file. A number of processes
+        that would not all start is a warning without a plan.
       remedy: Keep one of the settings that the message names.
     config-file:
       cause: >-
@@ -272,7 +278,9 @@
         from one above.
       remedy: Launch from that folder, or correct the path.
     config-flat-params:
-      cause: Under FSDP1, `fsdp_use_orig_params` is false. That merges the tensors, so they cannot be grouped.
+      cause: >-
+        Under FSDP1, `fsdp_use_orig_params` is false. That merges the tensors, so they cannot be grouped. Only a check
+        with a plan says this.
       remedy: Set it to true.
     config-wrap-class:
       cause: >-
@@ -283,12 +291,12 @@
       cause: A class to wrap would split a tie. This is a warning, since `prepare` and `prepare_trainer` wrap around it.
       remedy: Leave the class out.
     config-outranked:
-      cause: A block's number is not the plan's, or a forced swap of the optimizer is not followed. This is a warning.
+      cause: A block's number is not the plan's. This is a warning.
       remedy: Write `"auto"`, or change the plan.
     config-optimizer-block:
       cause: >-
-        The optimizer block's type makes its own groups, or needs whole tensors. It is a warning without a plan. With
-        `--bare`, any optimizer block gets a warning.
+        The optimizer block's type makes its own groups, or needs whole tensors. With `--bare`, any other optimizer
+        block gets a warning. Only a check with a plan says this.
       remedy: Choose another type. With `deepspeed.initialize` alone, pass `model_parameters=plan.groups(model)`.
     config-unsuited:
       cause: The plan has Muon, and the optimizer block names another optimizer.
@@ -300,6 +308,5 @@
       remedy: Remove the block, and pass `prepare` an optimizer for each label.
     config-flattens-lr:
       cause: >-
-        A scheduler block's list of rates does not follow the plan. With `--bare`, one rate for all groups counts too;
-        that is a warning without a plan.
+        A scheduler block's list of rates does not follow the plan. With `--bare`, one rate for all groups counts too.
       remedy: Write a rate for each group, or use `WarmupCosineLR`.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from distgroups.backends import OptimizerAdapter, suitability
 from distgroups.base.text import format_value
 from distgroups.planning import Group
+from distgroups.planning.muon_choice import why_scaled_otherwise
 from distgroups.planning.options import LABEL, MATRIX_OPTIONS
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.checks.members import REBUILD
@@ -68,9 +69,12 @@ def _groups_and_options(job: Job) -> Iterator[Fault]:
                     member.name, detail=f"in {member.misplaced_in}, planned for {member.planned.id}"
                 )
                 continue
-            cls = type(optimizer.delegate(member.group_index))
+            delegate = optimizer.delegate(member.group_index)
+            cls = type(delegate)
             if member.planned.options.get(LABEL) == suitability.MUON_LABEL and suitability.cannot_be_muon(cls):
                 yield WRONG_GROUP.fault(member.name, detail=f"in {cls.__name__}, planned for Muon")
+            elif (reason := why_scaled_otherwise(job.plan, member.name, delegate)) is not None:
+                yield OPTION_DIFFERS.fault(member.name, detail=reason)
             placed.append(member)
         yield from _compare_options(optimizer, placed, known_options)
 
