@@ -86,6 +86,7 @@ def check_for_reader(settings: Config, plan: Plan | None, reader: Reader, ranks:
     findings += values.check_auto(settings, reader, error_if_planned(plan))
     findings += values.check_batch_sizes(settings, ranks)
     findings += values.check_stage(settings)
+    findings += values.check_loss_scale(settings, error_if_planned(plan))
     if plan is not None:
         findings += blocks.check_blocks(settings, plan, reader)
     findings += values.check_clipping(settings)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from distgroups.base.arguments import require_choice, require_counts
 from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog
+from distgroups.config.checks.values import UNSCALED_AT_STAGE_0
 from distgroups.config.plans import planned_rates, require_plan
 from distgroups.config.targets import PRECISIONS, ZERO_STAGES, Precision
 from distgroups.planning import Plan
@@ -53,8 +54,7 @@ def deepspeed_config(
     require_counts(micro_batch_size=micro_batch_size, gradient_accumulation_steps=gradient_accumulation_steps)
     if not is_rate(gradient_clipping):
         raise ConfigError(f"gradient_clipping is a norm, or 0 for none, not {gradient_clipping!r}.")
-    if (offload_optimizer and stage == 0) or (offload_parameters and stage < 3):
-        raise ConfigError("offload_optimizer needs stage 1 or more, and offload_parameters stage 3.")
+    _require_stage_allows(stage, precision, offload_optimizer, offload_parameters)
     zero = {"stage": stage, **buffer_sizes(plan.catalog, stage)}
     if stage > 0:
         zero["overlap_comm"] = True
@@ -81,6 +81,13 @@ def deepspeed_config(
     if scheduler is not None:
         config["scheduler"] = _scheduler_block(plan, scheduler, warmup_steps, total_steps)
     return config
+
+
+def _require_stage_allows(stage: int, precision: Precision, offload_optimizer: bool, offload_parameters: bool) -> None:
+    if (offload_optimizer and stage == 0) or (offload_parameters and stage < 3):
+        raise ConfigError("offload_optimizer needs stage 1 or more, and offload_parameters stage 3.")
+    if stage == 0 and precision == "fp16":
+        raise ConfigError(f"fp16 {UNSCALED_AT_STAGE_0}")
 
 
 def _fp32_gradients(stage: int) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def test_each_deepspeed_config_trains_like_one_process(stage, kwargs):
     assert models.distance(ranks.run(3, train, stage, kwargs)[0], models.reference()) < 5e-6
 
 
+def test_no_config_is_written_whose_loss_scale_deepspeed_would_not_apply():
+    with pytest.raises(dg.ConfigError, match="Use bf16, or stage 1"):
+        dg.deepspeed_config(models.plan_of(models.tiny()), stage=0, micro_batch_size=1, precision="fp16")
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_engages(precision):
     assert (

@@ -21,6 +21,10 @@ from distgroups.config.checks.sections import (
 from distgroups.config.targets import ZERO_STAGES
 from distgroups.planning.options import is_rate
 
+UNSCALED_AT_STAGE_0 = (
+    "trains wrongly at stage 0: DeepSpeed 0.20 divides the gradients by a loss scale that it never applied. "
+    "Use bf16, or stage 1."
+)
 _KEYS_WHERE_DEEPSPEED_READS_AUTO = ("keep_in_fp32_modules", "replace_method")
 _SECTIONS_THAT_DROP_AUTO = (f"{ZERO}.", "fp16.", "bf16.")  # DeepSpeed takes its default in its place
 _FILLED_IN = {
@@ -91,6 +95,13 @@ def check_stage(config: Config) -> Iterator[Finding]:
     if idle:
         text = f"can do nothing at stage {stage}. Remove, or change the stage."
         yield ConfigCode.NO_EFFECT.finding("warning", idle, text)
+
+
+def check_loss_scale(config: Config, severity: Severity) -> Iterator[Finding]:
+    fp16 = section(config, "fp16")
+    is_scaled = fp16.get("enabled") is True and fp16.get("loss_scale") != 1
+    if is_scaled and section(config, ZERO).get("stage", 0) == 0:
+        yield ConfigCode.CONFLICT.finding(severity, ["fp16.enabled"], UNSCALED_AT_STAGE_0)
 
 
 def _effective_stages(key: str) -> Collection[int]:
