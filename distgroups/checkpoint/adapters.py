@@ -14,7 +14,7 @@ from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint import model_state, names
 from distgroups.checkpoint.model_state import ShardedItem
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.sharding.ranks import Ranks
 from distgroups.sharding.tiles import Tile, Tiling
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from distgroups.checkpoint.pretrained import as_other_has_it
-from distgroups.checkpoint.reading import Checkpoint
-from distgroups.checkpoint.sources import Source
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.pieces import Region, as_bytes, dtype_name
 
 _BLOCK_ELEMENTS = 1 << 21

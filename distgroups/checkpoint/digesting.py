@@ -14,8 +14,8 @@ from distgroups.checkpoint import adapters, model_state, module_entries, nested_
 from distgroups.checkpoint.digests import add_up, contributions_of, stored_digests
 from distgroups.checkpoint.keys import match_keys
 from distgroups.checkpoint.placing import place
-from distgroups.checkpoint.reading import Checkpoint, Paths
 from distgroups.checkpoint.save_records import Records, join_records
+from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.checksum import ALGORITHMS, Algorithm, Scan
 from distgroups.sharding.layout import Layout, resolve_layout

@@ -13,7 +13,7 @@ from distgroups.base.text import name_list
 from distgroups.checkpoint.holders import local_layout
 from distgroups.checkpoint.model_state import ShardedItem
 from distgroups.checkpoint.progress import Progress
-from distgroups.checkpoint.sources import Source
+from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.checksum import Algorithm, Scan
 from distgroups.sharding.pieces import Piece, Region, dtype_name

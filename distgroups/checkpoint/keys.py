@@ -12,7 +12,7 @@ from distgroups.backends.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint import nested_values
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _MAX_WRAPPERS = 8

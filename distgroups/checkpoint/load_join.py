@@ -9,7 +9,7 @@ from typing import Any
 from distgroups.checkpoint.digests import StoredRegion
 from distgroups.checkpoint.global_view import SplitView, in_rank_order
 from distgroups.checkpoint.load_plan import LoadPlan, ReadItem
-from distgroups.checkpoint.sources import Source
+from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.pieces import Region
 from distgroups.sharding.ranks import Ranks
 

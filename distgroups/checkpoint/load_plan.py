@@ -26,10 +26,10 @@ from distgroups.checkpoint.module_entries import EntriesPlan
 from distgroups.checkpoint.optimizer_restore import StatePlan, plan_state
 from distgroups.checkpoint.optimizer_state import MASTER, NamedParam, name_params, state_key
 from distgroups.checkpoint.placing import place
-from distgroups.checkpoint.reading import Checkpoint
 from distgroups.checkpoint.schedule_records import open_schedulers
 from distgroups.checkpoint.schedule_restore import ScheduleUpdate, plan_schedules
-from distgroups.checkpoint.sources import Source
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, Region, Replicas, Shape, dtype_name

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import names
-from distgroups.checkpoint.conversion import deepspeed
-from distgroups.checkpoint.conversion.contents import expecting
-from distgroups.checkpoint.conversion.frameworks import (
+from distgroups.checkpoint.foreign import deepspeed
+from distgroups.checkpoint.foreign.contents import expecting
+from distgroups.checkpoint.foreign.frameworks import (
     BESIDE,
     OPTIMIZER_FILE,
-    SCHEDULER_FILE,
     deepspeed_tag,
     placeholder_files,
 )
-from distgroups.checkpoint.conversion.pickles import StandIn, read_archive
-from distgroups.checkpoint.conversion.positions import NameGroups
-from distgroups.checkpoint.conversion.torch_optimizers import members_states, own_names
+from distgroups.checkpoint.foreign.pickles import StandIn, read_archive
+from distgroups.checkpoint.foreign.positions import NameGroups
+from distgroups.checkpoint.foreign.torch_optimizers import own_names
 from distgroups.checkpoint.locations import file_at, storage_at
 from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
-from distgroups.checkpoint.torch_state import TorchState
 
 _FSDP_OPTIMIZER_FILE = "optimizer.bin"
 _TRAINERS_WEIGHTS = ("model.safetensors*", "model-*-of-*.safetensors")
@@ -43,11 +39,6 @@ class Format(enum.Enum):
     FSDP_SHARDED = "FSDP with a sharded state dict"
     DEEPSPEED = "DeepSpeed"
     NO_STATE = "save_only_model"
-
-
-class NamedState(NamedTuple):
-    param_groups: NameGroups
-    state: TorchState
 
 
 def our_save_in(folder: Path) -> Path | None:
@@ -103,25 +94,23 @@ def write_placeholders(folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def read_named_state(folder: Path, catalog: Catalog, trainers_groups: NameGroups) -> NamedState | None:
-    """None if the names cannot be recovered. `trainers_groups` are those that Trainer alone would make."""
+def read_groups(folder: Path, catalog: Catalog, trainers_groups: NameGroups) -> NameGroups | None:
+    """The names in each group of a whole optimizer, if known. `trainers_groups` are those that Trainer alone makes."""
     is_fsdp = (folder / _FSDP_OPTIMIZER_FILE).is_file()
     path = folder / (_FSDP_OPTIMIZER_FILE if is_fsdp else OPTIMIZER_FILE)
     saved = read_archive(file_at(path))
     if isinstance(saved, StandIn):
         raise CheckpointError(f"{path} holds more than tensors and plain data, so it is not opened.")
-    with expecting("a torch optimizer and scheduler", str(folder)):
-        states = [members_states(saved, param_group) for param_group in saved["param_groups"]]
-        param_groups = own_names(saved["param_groups"]) or trainers_groups
-        steps = read_archive(file_at(folder / SCHEDULER_FILE)).get("last_epoch")
-    if list(map(len, param_groups)) != list(map(len, states)) or not isinstance(steps, int):
-        return None
-    unknown = [name for members in param_groups for name in members if name not in catalog]
+    with expecting("a torch optimizer", str(path)):
+        param_groups = saved["param_groups"]
+        groups = own_names(param_groups)
+        if groups is None:
+            has_their_sizes = [len(one["params"]) for one in param_groups] == list(map(len, trainers_groups))
+            return trainers_groups if has_their_sizes and not param_groups[-1].get("weight_decay") else None
+    unknown = [name for members in groups for name in members if name not in catalog]
     if unknown:
         raise CheckpointError(f"{path} has state for {name_list(unknown)}, which this model lacks.")
-    param_groups = [[catalog[name].name for name in members] for members in param_groups]
-    in_order = zip(itertools.chain(*param_groups), itertools.chain(*states), strict=True)
-    return NamedState(param_groups, TorchState(str(path), {name: state for name, state in in_order if state}, steps))
+    return [[catalog[name].name for name in members] for members in groups]
 
 
 def read_deepspeed_groups(folder: Path) -> NameGroups | None:

@@ -15,14 +15,15 @@ from distgroups import checkpoint
 from distgroups.backends.loss_scales import EngineCounters
 from distgroups.backends.process_groups import open_ranks
 from distgroups.backends.trainer_internals import Original
-from distgroups.base.errors import CheckpointError, DistgroupsError, warn
+from distgroups.base.errors import CheckpointError, DamagedCheckpointError, DistgroupsError, warn
 from distgroups.base.text import name_list
-from distgroups.checkpoint.conversion.contents import ENGINE_COUNTERS
-from distgroups.checkpoint.conversion.positions import NameGroups, trainers_groups
-from distgroups.checkpoint.torch_state import TorchStateRestore, plan_restore
+from distgroups.checkpoint import loading
+from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS, Request
+from distgroups.checkpoint.foreign.opening import open_foreign
+from distgroups.checkpoint.foreign.positions import NameGroups, trainers_groups
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
-from distgroups.integrations.trainer_files import Format, NamedState
+from distgroups.integrations.trainer_files import Format
 from distgroups.sharding.ranks import Ranks
 
 _REMEDY = (
@@ -38,14 +39,14 @@ class _Found(NamedTuple):
 
     saved_as: Format
     is_native: bool  # whether Trainer reads that format on this backend
-    named: NamedState | None = None  # the state in a pickle, if its names can be recovered
+    groups: NameGroups | None = None  # of a whole optimizer in a pickle, if its names can be recovered
 
     @property
     def shortfall(self) -> str | None:
         """Why a resume would not go on as the saved run would have. It continues a sentence about the folder."""
         if self.saved_as is Format.NO_STATE:
             return "holds no optimizer state, so the optimizer and the schedule would start afresh in mid-run"
-        if self.saved_as is Format.PLAIN and self.named is None:
+        if self.saved_as is Format.PLAIN and self.groups is None:
             return "has no parameter names, so the optimizer's state would be matched to the groups by position"
         return None
 
@@ -82,15 +83,13 @@ class Resumer:
         if found.saved_as is Format.BY_NAME:
             self._load_our_save(Path(folder))
             return
-        restore = self._plan_restore(found)
-        if not found.is_native:
-            self._load(Path(folder))
-        if restore is not None:
-            with self._ranks().fail_together(long_running=True):
-                restore.apply()
-        elif found.is_native:
+        if found.groups is not None and self._load_by_name(folder, found.groups, found.is_native):
+            return
+        if found.is_native:
             with _as_checkpoint_error(folder):
                 original(folder)
+        else:
+            self._load(Path(folder))
         if found.shortfall is not None:
             self._warn(f"{folder} {found.shortfall}.")
         if found.saved_as is Format.FSDP_SHARDED and self._strict:
@@ -138,11 +137,11 @@ class Resumer:
         """Collective. It refuses what cannot be resumed, before anything is loaded."""
         saved_as = self._format_of(folder)
         is_native = saved_as in self._native_formats()
-        named = None
+        groups = None
         with self._ranks().fail_together(long_running=True):
             if saved_as in (Format.PLAIN, Format.FSDP_WHOLE):
-                named = trainer_files.read_named_state(folder, self._plan.catalog, self._trainers_groups)
-            is_portable = named is not None or saved_as in (Format.BY_NAME, Format.NO_STATE)
+                groups = trainer_files.read_groups(folder, self._plan.catalog, self._trainers_groups)
+            is_portable = groups is not None or saved_as in (Format.BY_NAME, Format.NO_STATE)
             if not (is_portable or is_native):
                 raise CheckpointError(
                     f"Trainer wrote {folder} under {saved_as.value}, "
@@ -150,7 +149,7 @@ class Resumer:
                 )
             if saved_as is Format.DEEPSPEED:
                 self._require_deepspeed_groups(folder)
-        found = _Found(saved_as, is_native, named)
+        found = _Found(saved_as, is_native, groups)
         if self._strict and found.shortfall is not None:
             raise CheckpointError(
                 f"{folder} {found.shortfall}. To go on all the same, pass strict=False to prepare_trainer. "
@@ -158,20 +157,24 @@ class Resumer:
             )
         return found
 
-    def _plan_restore(self, found: _Found) -> TorchStateRestore | None:
-        """Collective. None if the state is left to Trainer, which is right where the groups are as they were."""
-        if found.named is None:
-            return None
-        trainer = self._trainer
-        try:
-            with self._ranks().fail_together(long_running=True):
-                return plan_restore(
-                    self._plan, trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, found.named.state
-                )
-        except CheckpointError as error:
-            if found.is_native and found.named.param_groups == self._planned_groups():
-                return None
-            raise CheckpointError(f"{error} {_REMEDY}") from error
+    def _load_by_name(self, folder: str, groups: NameGroups, is_native: bool) -> bool:
+        """Collective. False if the state is left to Trainer, which is right where the groups are as they were."""
+        trainer, ranks = self._trainer, self._ranks()
+        request = Request(model=trainer.model_wrapped, catalog=self._plan.catalog, members=groups)
+        target = loading.Target(self._plan, trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler)
+        with contextlib.ExitStack() as open_files:
+            try:
+                with ranks.fail_together(long_running=True):
+                    theirs = open_files.enter_context(open_foreign(folder, request))
+                plan = loading.check_load(target, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
+            except DamagedCheckpointError:
+                raise
+            except CheckpointError as error:
+                if is_native and groups == self._planned_groups():
+                    return False
+                raise CheckpointError(f"{error} {_REMEDY}") from error
+            self._warn_of_fresh(folder, loading.apply_load(plan, ranks))
+        return True
 
     def _planned_groups(self) -> NameGroups:
         return [list(param_group.names) for param_group in self._plan.planned_groups]
@@ -205,6 +208,9 @@ class Resumer:
         result = self._load(folder, trainer.optimizer, trainer.lr_scheduler)
         if trainer.is_deepspeed_enabled:
             EngineCounters(trainer.model_wrapped).load_state_dict(result.extra.get(ENGINE_COUNTERS, {}))
+        self._warn_of_fresh(str(folder), result)
+
+    def _warn_of_fresh(self, folder: str, result: checkpoint.LoadResult) -> None:
         if result.fresh:
             self._warn(f"{folder} has no optimizer state for {name_list(result.fresh)}, which start afresh.")
 

@@ -13,7 +13,7 @@ from distgroups.backends.loss_scales import EngineCounters
 from distgroups.backends.process_groups import open_ranks
 from distgroups.backends.upstream import imported_class
 from distgroups.base.errors import BackendError, CheckpointError, warn
-from distgroups.checkpoint.conversion.contents import ENGINE_COUNTERS
+from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
 from distgroups.sharding.ranks import Ranks

@@ -13,7 +13,7 @@ from distgroups.backends import trainer_internals
 from distgroups.backends.deepspeed_setup import warn_once_if_too_old
 from distgroups.base.errors import BackendError, ConfigError, warn
 from distgroups.catalog import Catalog
-from distgroups.checkpoint.conversion.positions import trainers_groups
+from distgroups.checkpoint.foreign.positions import trainers_groups
 from distgroups.config.checks.sections import Reader, section
 from distgroups.config.schedules import peak_rate
 from distgroups.integrations.accelerator import launcher_flag

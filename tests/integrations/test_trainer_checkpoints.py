@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM
 
 import distgroups as dg
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
+from tests.checkpoint.conversion.test_frameworks import mixtral
 from tests.integrations.test_accelerate import assert_engaged
 from tests.support import jobs, models, ranks, trainers
+from tests.support.runs import our_warnings
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +78,17 @@ def test_a_checkpoint_in_trainers_format_resumes_by_name(saved_on, plan, resumed
         assert models.distance(weights, regrouped) < 5e-6
 
 
+@pytest.mark.parametrize("make_model", [lambda seed: trainers.lora_llama(), mixtral], ids=["lora", "mixtral"])
+def test_weights_that_trainer_stored_under_other_keys_get_their_state(make_model, tmp_path):
+    (unbroken := trainers.make("one", make_model(0), tmp_path)).train()
+    resumed = trainers.make("one", make_model(1), tmp_path / "again")
+    dg.prepare_trainer(resumed)
+    with our_warnings() as said:
+        resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert said == []
+    assert models.distance(jobs.whole_weights(resumed.model), jobs.whole_weights(unbroken.model)) < 1e-7
+
+
 def sharded_by_position(backend, other_backend, folder):
     checkpoint = folder / "checkpoint-3"
     straight = train(backend, folder, save_by_name=False)
@@ -95,7 +108,7 @@ def test_a_sharded_checkpoint_of_trainers_resumes_as_it_was_saved(backend, other
 def unusable(folder):
     train("ddp", folder, None)
     checkpoint = folder / "checkpoint-3"
-    with pytest.raises(dg.CheckpointError, match="not known to suit SGD"):
+    with pytest.raises(dg.CheckpointError, match=r"AdamW.* SGD"):
         train("ddp", folder, resume=checkpoint, optim="sgd")
     one_group = {"state": {}, "param_groups": [{"params": [0]}]}
     for content, said in [
