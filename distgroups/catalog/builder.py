@@ -155,7 +155,7 @@ class EntryBuilder:
             tensor = ref.tensor
             tied_entry = self._entries.get(id(tensor))
             if tied_entry is not None:
-                self._entries[id(tensor)] = replace(tied_entry, uses=(*tied_entry.registrations, registration))
+                self._entries[id(tensor)] = replace(tied_entry, registrations=(*tied_entry.registrations, registration))
                 continue
             self._entries[id(tensor)] = Entry(
                 (registration,),

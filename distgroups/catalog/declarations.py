@@ -50,4 +50,4 @@ def _relative_to(node: ModuleNode, entry: Entry) -> Entry:
     """The entry with only its names inside the module, and as the module would write them."""
     prefix = f"{node.name}." if node.name else ""
     inside = [one for one in entry.registrations if one.name.startswith(prefix)]
-    return replace(entry, uses=tuple(one._replace(name=one.name.removeprefix(prefix)) for one in inside))
+    return replace(entry, registrations=tuple(one._replace(name=one.name.removeprefix(prefix)) for one in inside))

@@ -79,7 +79,7 @@ class Entry:
         ((10, 4), 'head', 4)
     """
 
-    uses: tuple[Registration, ...]  # read it as `registrations`
+    registrations: tuple[Registration, ...]  # one for each of `aliases`
     shape: tuple[int, ...]
     dtype: torch.dtype
     trainable: bool
@@ -90,39 +90,34 @@ class Entry:
     reason: str
 
     @property
-    def registrations(self) -> tuple[Registration, ...]:
-        """One for each of `aliases`."""
-        return self.uses
-
-    @property
     def name(self) -> str:
-        return self.uses[0].name
+        return self.registrations[0].name
 
     @property
     def aliases(self) -> tuple[str, ...]:
         """All its names, the canonical one first."""
-        return tuple(registration.name for registration in self.uses)
+        return tuple(registration.name for registration in self.registrations)
 
     @property
     def role(self) -> str:
-        return self.uses[0].role
+        return self.registrations[0].role
 
     @property
     def roles(self) -> tuple[str, ...]:
         """The role under each of `aliases`."""
-        return tuple(registration.role for registration in self.uses)
+        return tuple(registration.role for registration in self.registrations)
 
     @property
     def component(self) -> str | None:
-        return self.uses[0].component
+        return self.registrations[0].component
 
     @property
     def layer(self) -> int | None:
-        return self.uses[0].layer
+        return self.registrations[0].layer
 
     @property
     def tied(self) -> bool:
-        return len(self.uses) > 1
+        return len(self.registrations) > 1
 
     @property
     def ndim(self) -> int:

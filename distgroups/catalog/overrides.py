@@ -61,7 +61,7 @@ def _override_entry(entry: Entry, glob: str, pattern: re.Pattern[str], fields: M
     registrations = tuple(
         _override_registration(one, fields) if pattern.match(one.name) else one for one in entry.registrations
     )
-    return with_tags(replace(entry, uses=registrations, **changed), fields.get("tags", {}))
+    return with_tags(replace(entry, registrations=registrations, **changed), fields.get("tags", {}))
 
 
 def _override_registration(registration: Registration, fields: Mapping[str, Any]) -> Registration:

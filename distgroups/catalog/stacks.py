@@ -52,7 +52,7 @@ def with_stack_starts(entries: tuple[Entry, ...], block_names: Sequence[str]) ->
         registrations = tuple(
             one._replace(stack_start=starts.get(_stack_of(one, stack_of_block), 0)) for one in entry.registrations
         )
-        amended.append(entry if registrations == entry.registrations else replace(entry, uses=registrations))
+        amended.append(entry if registrations == entry.registrations else replace(entry, registrations=registrations))
     return tuple(amended)
 
 

@@ -68,7 +68,7 @@ class StoredCatalog(pydantic.BaseModel):
 
     def _entry(self, stored: _StoredEntry) -> Entry:
         return Entry(
-            uses=tuple(map(self._registration, stored.uses)),
+            registrations=tuple(map(self._registration, stored.uses)),
             shape=stored.shape,
             dtype=_dtype(stored.dtype),
             trainable=stored.trainable,

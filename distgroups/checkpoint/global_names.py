@@ -113,7 +113,7 @@ class GlobalNames:
     def _renamed_entry(self, entry: Entry) -> Entry:
         own = {self.of(one.name): one for one in reversed(entry.registrations)}
         uses = tuple(own.get(alias, entry.registrations[0])._replace(name=alias) for alias in self.aliases(entry))
-        return replace(entry, uses=uses, shape=self.shape(entry.name, entry.shape))
+        return replace(entry, registrations=uses, shape=self.shape(entry.name, entry.shape))
 
     def _find_parts(self, live: LiveModel) -> set[str]:
         """The local parameters, and the buffers beside them that have as many rows."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -51,6 +50,8 @@ class Plan:
         [('default', 0.1), ('no_decay', 0.0)]
     """
 
+    __slots__ = ("__weakref__", "_catalog", "_defaults", "_effects", "_group_of", "_planned_groups")
+
     @gc_paused()
     def __init__(self, catalog: Catalog, *rules: Any, split_by: Iterable[str] = (), **defaults: Any) -> None:
         if not isinstance(catalog, Catalog):
@@ -70,11 +71,11 @@ class Plan:
         self._catalog = catalog
         self._defaults = FrozenDict(defaults)
         self._effects = effects
-        self._take_groups(make_groups(catalog, effects, defaults, split_by))
+        self._planned_groups = make_groups(catalog, effects, defaults, split_by)
+        self._group_of = {name: planned for planned in self._planned_groups for name in planned.names}
 
-    def _take_groups(self, planned_groups: tuple[Group, ...]) -> None:
-        self._planned_groups = planned_groups
-        self._group_of = {name: planned for planned in planned_groups for name in planned.names}
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in Plan.__slots__ if key != "__weakref__"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for key, value in state.items():
@@ -90,9 +91,7 @@ class Plan:
 
     @property
     def planned_groups(self) -> tuple[Group, ...]:
-        return vars(self).get("layout", self._planned_groups)  # type: ignore[no-any-return]
-
-    layout = planned_groups  # until its last callers are renamed
+        return self._planned_groups
 
     @classmethod
     def from_file(cls, catalog: Catalog, path: str | os.PathLike[str], **defaults: Any) -> Plan:
@@ -102,15 +101,6 @@ class Plan:
             return cls(from_file.catalog, *from_file.rules, **(from_file.keywords | defaults))
         except PlanError as error:
             raise PlanError(f"{path}: {error}") from None
-
-    def narrowed_to(self, names: Container[str]) -> Plan:
-        """A plan whose groups keep their ids and options, and hold only these canonical names."""
-        narrowed = [
-            one._replace(names=tuple(name for name in one.names if name in names)) for one in self.planned_groups
-        ]
-        part = copy.copy(self)
-        Plan._take_groups(part, tuple(planned for planned in narrowed if planned.names))
-        return part
 
     def group_of(self, name: str) -> Group | None:
         """The group of a parameter, by any of its names. None if it is frozen or excluded."""

@@ -79,7 +79,7 @@ class Expectations:
 
 
 def _joined(first: Entry, second: Entry) -> Entry:
-    return dataclasses.replace(first, uses=first.registrations + second.registrations)
+    return dataclasses.replace(first, registrations=first.registrations + second.registrations)
 
 
 def _is_stale(catalog: Catalog, live: LiveModel) -> bool:

@@ -50,6 +50,19 @@ def test_under_umup_muon_takes_the_same_steps_with_either():
     torch.testing.assert_close(trained("original"), trained(MATCH_RMS))
 
 
+def test_verify_reports_a_muon_that_was_given_another_than_assumed():
+    model = Model(2 * NARROW)
+    plan = plan_of(model, recipes.muon(), recipes.mup(BASE))
+
+    def codes(**options):
+        muon = torch.optim.Muon(plan.groups(model, optimizer="muon"), **options)
+        adamw = torch.optim.AdamW(plan.groups(model, optimizer="adamw"))
+        return [finding.code for finding in dg.verify(plan, model, [muon, adamw], raise_on_error=False).findings]
+
+    assert codes() == codes(adjust_lr_fn="original") == []
+    assert len(codes(adjust_lr_fn=MATCH_RMS)) == 1
+
+
 def whole(make, plan, model):
     return dg.WholeTensorOptimizer(plan, model, make, optimizer="muon")
 

@@ -89,15 +89,8 @@ def test_groups_are_fresh_dicts_with_real_values_and_names():
     assert pickle.loads(pickle.dumps(made)).fingerprint() == made.fingerprint() != plan().fingerprint()
     with pytest.raises(AttributeError):
         made.planned_groups = ()
-
-
-def test_a_narrowed_plan_keeps_ids_and_options_and_leaves_the_whole_as_it_was():
-    whole = dg.Plan(dg.Catalog.of(models.tiny()), dg.recipes.no_decay(), lr=1.0, weight_decay=0.1)
-    before = whole.to_json()
-    part = whole.narrowed_to({"norm.bias"})
-    assert part.planned_groups == (("no_decay", {"lr": 1.0, "weight_decay": 0.0}, ("norm.bias",)),)
-    assert part.group_of("norm.weight") is None
-    assert whole.to_json() == before
+    with pytest.raises(AttributeError):
+        made.lr = 1.0
 
 
 def test_a_group_is_split_by_dtype():
