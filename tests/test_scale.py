@@ -12,7 +12,7 @@ def test_what_a_rank_sends_and_receives_grows_with_neither_ranks_nor_tensors():
 
 
 def test_a_save_blocks_for_one_short_exchange_and_its_manifest_does_not_list_each_tensor_for_each_rank():
-    (_, small), (_, large) = simulate_saving(16, layers=1, keep=1), simulate_saving(1024, layers=3, keep=1)
+    (_, small), (_, large) = simulate_saving(16, layers=1, keep=2), simulate_saving(1024, layers=3, keep=2)
     assert small["blocking exchanges"] == large["blocking exchanges"] == 1
     assert large["blocking sent"] == small["blocking sent"] < 100
     assert (large["background exchanges"], large["listings"]) == (small["background exchanges"], small["listings"])
