@@ -64,11 +64,17 @@ class Claim:
         return self._own is not None and self._folder.exists(self._name(self._own))
 
     def require_held(self) -> None:
-        if self.is_held():
-            return
+        error = self.takeover()
+        if error is not None:
+            raise error
+
+    def takeover(self) -> TakenOverError | None:
+        """The error to raise, if this job had the folder and has lost it."""
+        if self._own is None or self.is_held():
+            return None
         holder = max(self._files(), default=None)
         job = "Another job" if holder is None else f"Another job (process {holder.process} on {holder.host})"
-        raise TakenOverError(
+        return TakenOverError(
             f"{job} has taken over {self._folder.path()}, so this one saves and deletes nothing more there. "
             "Stop this one, or give each job a folder of its own."
         )

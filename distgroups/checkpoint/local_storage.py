@@ -14,7 +14,6 @@ from pathlib import Path
 
 from distgroups.checkpoint import names
 from distgroups.checkpoint.flushing import FlushedFile
-from distgroups.checkpoint.folder_lock import FolderLock
 from distgroups.checkpoint.storage import NewFile, ShortFileError, Storage, StoredFile
 from distgroups.sharding.heartbeat import beat
 
@@ -57,7 +56,6 @@ class LocalStorage(Storage):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._lock = FolderLock(folder)
 
     def path(self, name: str = "") -> str:
         return str(self._folder / name)
@@ -132,12 +130,6 @@ class LocalStorage(Storage):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-    def lock(self, timeout: float) -> None:
-        self._lock.acquire(timeout)
-
-    def unlock(self) -> None:
-        self._lock.release()
 
     def _entries(self) -> list[os.DirEntry[str]]:
         _wait_if_listed(self._folder)

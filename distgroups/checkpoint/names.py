@@ -50,6 +50,15 @@ def save_folder(save_id: str) -> str:
     return SAVE_FOLDER_PREFIX + save_id
 
 
+def staging_folder(save_id: str) -> str:
+    return f"{save_folder(save_id)}/staged"
+
+
+def staged_file(save_id: str, name: str) -> str:
+    """Where a file waits for the commit."""
+    return f"{staging_folder(save_id)}/{name}{PARTIAL}"
+
+
 def manifest_file(save_id: str) -> str:
     return f"{save_folder(save_id)}/manifest.json"
 

@@ -89,18 +89,25 @@ def save(
         _write(plan, file_sets, staging, storage, ranks)
         _read_back(file_sets, values.digests, storage, ranks)
         _commit(plan, staging, replacement, storage, ranks)
-    except BaseException:
-        with contextlib.suppress(OSError, CheckpointError):  # the first error is the one to show
-            replacement.abort()
+    except BaseException as error:
+        replacement.abort()
+        if isinstance(error, CheckpointError):
+            _raise_takeover(replacement, ranks)
         raise
 
 
+def _raise_takeover(replacement: Replacement, ranks: Ranks) -> None:
+    """A job that takes the folder over removes this save's files, so the first error may be only a symptom."""
+    with ranks.fail_together():
+        if replacement.takeover is not None:
+            raise replacement.takeover
+
+
 def _begin(plan: SavePlan, values: Values, replacement: Replacement, storage: Storage, ranks: Ranks) -> Staging:
-    """The first rank locks the folder and stores the manifest."""
+    """The first rank takes the folder over and stores the manifest."""
     staging = None
     with ranks.fail_at_next_collective(long_running=True), _as_checkpoint_error(storage):
         if ranks.is_first:
-            replacement.lock(ranks.timeout)
             check_not_finite(plan, values, storage)
             manifest = make_manifest(plan, values.digests, values.nan_keys, ranks)
             staging = replacement.begin(manifest, config_files(plan))

@@ -150,12 +150,6 @@ class Storage(ABC):
     def sync(self) -> None:  # noqa: B027 (optional)
         """Make the folder's names durable."""
 
-    def lock(self, timeout: float) -> None:  # noqa: B027 (optional)
-        """Keep other saves out until `unlock`, or until this process ends. Wait for one that is running."""
-
-    def unlock(self) -> None:  # noqa: B027 (optional)
-        """Do nothing if the lock is not held."""
-
     # What follows from the above.
 
     def write_bytes(self, name: str, data: bytes) -> None:

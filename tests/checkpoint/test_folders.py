@@ -5,7 +5,6 @@ import os
 import random
 import resource
 import shutil
-import threading
 import time
 import warnings
 from pathlib import Path
@@ -16,7 +15,6 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
-from distgroups.checkpoint.folder_lock import FolderLock
 from tests.checkpoint.test_saving import MANY_FILES, ONE_FILE, listing, save_seed, seed_in
 from tests.support import models, ranks
 from tests.support.jobs import Job
@@ -48,17 +46,21 @@ def jobs_of_one_rank(folder):
     dist.destroy_process_group()
     deadline = time.monotonic() + 30
     for turn in range(12) if rank < 2 else ():
-        save_seed(rank + 1, folder, [ONE_FILE, MANY_FILES, MANY_FILES][turn % 3])
+        try:
+            save_seed(rank + 1, folder, [ONE_FILE, MANY_FILES, MANY_FILES][turn % 3])
+        except dg.CheckpointError as error:
+            assert "has taken over" in str(error)
     (folder.parent / f"done-{rank}").touch()
     while rank == 2 and len(list(folder.parent.glob("done-*"))) < 3 and time.monotonic() < deadline:
         seeds.append(seed_in(folder))
     return seeds
 
 
-def test_jobs_that_save_to_one_folder_take_turns_and_a_reader_always_gets_a_whole_checkpoint(tmp_path):
+def test_while_jobs_take_a_folder_from_each_other_a_reader_always_gets_a_whole_checkpoint(tmp_path):
     save_seed(0, folder := tmp_path / "checkpoint")
     seeds = ranks.run(3, jobs_of_one_rank, folder, env={"RANKS_LEAVE_ALONE": "1"})[2]
-    assert set(seeds) & {1, 2} and seed_in(folder) in (1, 2)
+    assert seeds
+    assert seed_in(folder) in (1, 2)
     assert len(list(folder.glob("distgroups-*"))) == 1
 
 
@@ -97,19 +99,6 @@ def test_all_ranks_load_the_same_whole_save_while_it_is_replaced(moment, seed, t
     save_seed(0, tmp_path / "checkpoint")
     save_seed(1, tmp_path / "new")
     assert ranks.same(ranks.run(2, replaced_meanwhile, tmp_path / "checkpoint", moment)) == (seed, 0)
-
-
-def test_a_save_waits_for_the_lock_and_then_names_its_holder(tmp_path):
-    save_seed(0, tmp_path)
-    lock, model = FolderLock(tmp_path), models.tiny()
-    lock.acquire(1)
-    before = listing(tmp_path)
-    with pytest.raises(dg.CheckpointError, match=f"Another job .process {os.getpid()} on"):
-        dg.save(dg.Catalog.of(model), model, tmp_path, timeout=0.2)
-    assert listing(tmp_path) == before
-    threading.Timer(0.2, lock.release).start()
-    save_seed(1, tmp_path)
-    assert seed_in(tmp_path) == 1
 
 
 def manifest_of(folder):

@@ -77,6 +77,9 @@ def test_a_misspelt_bucket_is_not_made(s3_endpoint, bucket):
     for save in (lambda url: save_seed(0, url), lambda url: Marked(url).save(1)):
         with pytest.raises(dg.CheckpointError, match=r"(?i)bucket"):
             save(f"{bucket}-misspelt/folder")
+    with pytest.raises(dg.CheckpointError, match="no bucket"):
+        Marked(f"{bucket}-misspelt/folder").resume()
+    assert Marked(f"{bucket}/folder").resume() == 0
     assert not use_s3(s3_endpoint).exists(f"{bucket}-misspelt")
 
 
@@ -98,7 +101,8 @@ def test_without_rename_a_save_killed_at_any_write_leaves_one_whole_checkpoint(t
         if ranks.run(2, killed_in_save, folder, operations, may_die=[0], env=ALONE)[0] != ranks.DIED:
             break
         seeds.append(seed_in(f"store://{folder}"))
-        save_seed(2, f"store://{folder}")
+        for _ in range(2):  # the first spares a save that was about to switch
+            save_seed(2, f"store://{folder}")
         assert len(files_in(folder)) == 3
     assert seeds == sorted(seeds) and set(seeds) == {0, 1}
 

@@ -18,7 +18,8 @@ _UNAWAITED: set[BackgroundSave] = set()
 class BackgroundSave:
     def __init__(self, tasks: Sequence[Callable[[], None]]) -> None:
         self.error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(tasks,), name="distgroups-save", daemon=False)
+        self._tasks = tasks  # they may hold the last reference to a process group, which must not end in the thread
+        self._thread = threading.Thread(target=self._run, name="distgroups-save", daemon=False)
         self._thread.start()
         _UNAWAITED.add(self)
 
@@ -27,9 +28,9 @@ class BackgroundSave:
         self._thread.join()
         _UNAWAITED.discard(self)
 
-    def _run(self, tasks: Sequence[Callable[[], None]]) -> None:
+    def _run(self) -> None:
         try:
-            for task in tasks:
+            for task in self._tasks:
                 task()
         except Exception as error:
             self.error = error

@@ -211,6 +211,8 @@ class Retention:
         except TakenOverError:
             raise
         except (OSError, CheckpointError) as error:
+            with contextlib.suppress(OSError):
+                self.claim.require_held()  # a later job may have deleted the same
             self._is_tidy = False
             self.notes.append(
                 f"Older checkpoints in {self.root.path()} could not be removed: {error}. The next save tries again."

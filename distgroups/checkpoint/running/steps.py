@@ -59,7 +59,7 @@ class StepFolder:
     @property
     def is_leftover(self) -> bool:
         """Whether a save or a deletion of ours has not finished. Without the mark it may be half of a copy."""
-        is_empty = all(name.startswith(SEEN_BY) for name in self.files)
+        is_empty = all(name == ABANDONED or name.startswith(SEEN_BY) for name in self.files)
         return not self.is_finished and (UNFINISHED in self.files or is_empty) and not self.is_link
 
     @property
