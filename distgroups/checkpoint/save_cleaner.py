@@ -78,9 +78,12 @@ class SaveCleaner:
                 self._storage.remove([name])
                 continue
             aside = names.staged_file(self._own_id, f"old-{name}")
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 self._storage.publish(name, aside)
-                self._storage.remove([aside])
+            except FileNotFoundError:
+                if self._storage.exists(name):  # so it is `staged/` that is gone
+                    raise
+            self._storage.remove([aside])
 
     def remove_other_saves(self) -> None:
         saves = saves_in(self._storage)
