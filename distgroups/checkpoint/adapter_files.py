@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from distgroups.checkpoint.manifest import Manifest
 from distgroups.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from distgroups.checkpoint.saved_folder import writer_of
 from distgroups.checkpoint.storage import Storage
 
 _PICKLED_WEIGHTS = "adapter_model.bin"
@@ -27,7 +28,7 @@ def find_adapter_files(storage: Storage, saves: Mapping[str, Manifest | None]) -
     files = storage.list_files()
     present = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED_WEIGHTS) if name in files]
     own = []
-    writer = storage.writer_of(ADAPTER_WEIGHTS) if ADAPTER_WEIGHTS in present else None
+    writer = writer_of(storage, ADAPTER_WEIGHTS) if ADAPTER_WEIGHTS in present else None
     if writer is not None and writer in saves:
         # Beside another program's weights the config is that program's, even if it is the same as ours.
         if _PICKLED_WEIGHTS not in present and _has_config_of(storage, saves[writer]):

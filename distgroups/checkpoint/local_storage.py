@@ -12,9 +12,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from distgroups.checkpoint import names
 from distgroups.checkpoint.flushing import FlushedFile
-from distgroups.checkpoint.storage import NewFile, ShortFileError, Storage, StoredFile
+from distgroups.checkpoint.storage import PARTIAL, NewFile, ShortFileError, Storage, StoredFile
 from distgroups.sharding.heartbeat import beat
 
 _MIN_MAPPED_BYTES = 256 << 10
@@ -99,9 +98,9 @@ class LocalStorage(Storage):
         beat()
 
     def put(self, name: str, data: bytes) -> None:
-        self.write_bytes(name + names.PARTIAL, data)
+        self.write_bytes(name + PARTIAL, data)
         self.sync()  # so that after a power cut it is not there without the files that were made before it
-        self.publish(name + names.PARTIAL, name)
+        self.publish(name + PARTIAL, name)
         self.sync()
 
     def remove(self, names: Sequence[str]) -> None:

@@ -7,14 +7,15 @@ import shlex
 from typing import Any
 
 from distgroups.checkpoint.manifest import SAVE_ID
+from distgroups.checkpoint.storage import PARTIAL
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ENTRY_FILES = (WEIGHTS, INDEX)  # in the order in which `from_pretrained` looks
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+CONFIG_FILES = ("config.json", "generation_config.json")
 SAVE_FOLDER_PREFIX = "distgroups-"
-PARTIAL = ".partial"  # ends the name of a file that waits for its place, so that no loader picks it up
 SAVE_ID_KEY = "distgroups"  # in the metadata of each tensor file and of the index
 # Every name that a save gives a file of tensors, in the checkpoint's folder and in its own.
 WEIGHT_FILE = re.compile(r"model(-\d{5,}-of-\d{5,}(-[0-9a-f]{12})?)?\.safetensors")

@@ -48,9 +48,6 @@ class Replacement:
         self._cleaner: SaveCleaner | None = None  # once it has begun
         self.takeover: TakenOverError | None = None  # after `abort`, if a later job is why this save has failed
 
-    def lock(self, timeout: float) -> None:
-        """`begin` takes the folder over."""
-
     def begin(self, manifest: Manifest, configs: Mapping[str, str]) -> Staging:
         """Store the manifest and the config files' texts, or refuse with a `CheckpointError`.
 

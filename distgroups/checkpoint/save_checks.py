@@ -10,6 +10,7 @@ from distgroups.base.text import name_list
 from distgroups.checkpoint.copies import compare_copies
 from distgroups.checkpoint.digests import add_up, contributions_of
 from distgroups.checkpoint.save_plan import SavePlan
+from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
 from distgroups.checkpoint.storage import Storage
 from distgroups.sharding.checksum import LATEST, scan
 from distgroups.sharding.ranks import Ranks
@@ -40,12 +41,12 @@ def scan_values(plan: SavePlan, ranks: Ranks) -> Values:
 
 
 def check_not_finite(plan: SavePlan, values: Values, storage: Storage) -> None:
-    """On the first rank, under the lock: a run that has diverged must not replace its last good checkpoint."""
-    previous_id = storage.current_save_id()
+    """On the first rank: a run that has diverged must not replace its last good checkpoint."""
+    previous_id = current_save_id(storage)
     if values.nan_keys and previous_id is not None and not plan.request.allow_nan:
         already_nan: set[str] = set()
         with contextlib.suppress(CheckpointError):  # with a damaged manifest its weights may still be good
-            already_nan.update(storage.read_manifest(previous_id).nan_keys)
+            already_nan.update(read_manifest(storage, previous_id).nan_keys)
         newly_nan = [key for key in values.nan_keys if key not in already_nan]
         if newly_nan:
             raise CheckpointError(

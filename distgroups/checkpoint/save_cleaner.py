@@ -12,7 +12,7 @@ from distgroups.checkpoint.adapter_files import find_adapter_files
 from distgroups.checkpoint.claims import Claim
 from distgroups.checkpoint.manifest import SAVE_ID, Manifest, NewerFormatError
 from distgroups.checkpoint.saved_folder import current_save_id, entry_file, read_manifest, writer_of
-from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.storage import PARTIAL, Storage
 from distgroups.sharding.heartbeat import beat
 
 Saves = Mapping[str, Manifest | None]  # by id. One that was killed early, or is damaged, has no manifest.
@@ -67,7 +67,7 @@ class SaveCleaner:
             return
         folder = self._storage.subfolder(names.staging_folder(save_id))
         folder.remove_folder()
-        while staged := [name for name in folder.list_files() if name.endswith(names.PARTIAL)]:
+        while staged := [name for name in folder.list_files() if name.endswith(PARTIAL)]:
             folder.remove(staged)
             folder.remove_folder()
 
@@ -130,6 +130,6 @@ class SaveCleaner:
         self.remove_staged(save_id)
         folder = self._storage.subfolder(names.save_folder(save_id))
         files = folder.list_files()
-        folder.remove([name for name in files if name.endswith(names.PARTIAL) or names.OPTIMIZER_FILE.fullmatch(name)])
+        folder.remove([name for name in files if name.endswith(PARTIAL) or names.OPTIMIZER_FILE.fullmatch(name)])
         self._storage.remove([names.manifest_file(save_id)])
         folder.remove_folder()

@@ -13,10 +13,9 @@ from distgroups.checkpoint.model_state import ShardedItem, owned_pieces
 from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.replacing import Staging
 from distgroups.checkpoint.save_plan import SavePlan
-from distgroups.checkpoint.sources import FileSource, TensorFile
 from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.tensor_files import FileLayout, lay_out
-from distgroups.checkpoint.tiled_source import TiledSource
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece
 from distgroups.sharding.ranks import Ranks
@@ -56,7 +55,7 @@ class FileSet(NamedTuple):
                 if not keys.isdisjoint(file.layout.header.specs):
                     stored = open_files.enter_context(contextlib.closing(storage.open(file.name)))
                     opened.append(TensorFile(FileLocation(storage, file.name), stored, file.layout.header))
-            source = TiledSource(FileSource(storage.path(), opened), self.tilings)
+            source = Source.of_files(storage.path(), opened).retiled(self.tilings)
             return stored_digests(source, wanted, LATEST, progress)
 
 

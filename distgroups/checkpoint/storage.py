@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint import names
-from distgroups.checkpoint.manifest import Manifest, damaged_manifest
 from distgroups.sharding.heartbeat import beat
 
-HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+PARTIAL = ".partial"  # ends the name of a file that waits for its place, so that no loader picks it up
 _WRITE_BYTES = 8 << 20
 
 
@@ -44,13 +40,6 @@ class StoredFile(ABC):
 
     def read(self, offset: int, length: int) -> bytes:
         return bytes(self.view(offset, length))
-
-    def read_header_text(self) -> bytes:
-        """The JSON at the start of a safetensors file."""
-        length = int.from_bytes(self.read(0, HEADER_LENGTH_BYTES), "little")
-        if length > min(_MAX_HEADER_BYTES, self.size):
-            raise ValueError("its header is too large")
-        return self.read(HEADER_LENGTH_BYTES, length)
 
 
 class NewFile(ABC):
@@ -159,36 +148,6 @@ class Storage(ABC):
     def read_bytes(self, name: str) -> bytes:
         with contextlib.closing(self.open(name)) as file:
             return file.read(0, file.size)
-
-    def read_manifest(self, save_id: str) -> Manifest:
-        name = names.manifest_file(save_id)
-        try:
-            data = self.read_bytes(name)
-        except OSError as error:
-            raise damaged_manifest(self.path(name), error) from error
-        manifest = Manifest.from_bytes(data, self.path(name))
-        if manifest.id != save_id:
-            raise damaged_manifest(self.path(name), "it is another save's")
-        return manifest
-
-    def entry_file(self) -> str | None:
-        """The file that `from_pretrained` would start from."""
-        return next((name for name in names.ENTRY_FILES if self.exists(name)), None)
-
-    def current_save_id(self) -> str | None:
-        """The save that a reader would find now, if it is one of ours."""
-        entry = self.entry_file()
-        return None if entry is None else self.writer_of(entry)
-
-    def writer_of(self, name: str) -> str | None:
-        """The save that wrote a tensor file or an index, if one did."""
-        not_ours = (FileNotFoundError, IsADirectoryError, ShortFileError, ValueError, AttributeError, RecursionError)
-        with contextlib.suppress(*not_ours):
-            if name.endswith(".json"):
-                return names.save_id_in(json.loads(self.read_bytes(name)).get("metadata"))
-            with contextlib.closing(self.open(name)) as file:
-                return names.save_id_in(json.loads(file.read_header_text()).get("__metadata__"))
-        return None
 
 
 @contextlib.contextmanager

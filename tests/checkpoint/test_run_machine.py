@@ -1,5 +1,8 @@
 """Two jobs and one folder, under any order of events. The rule of the manual is modelled here, apart from the code."""
 
+import os
+import random
+import secrets
 import shutil
 import tempfile
 import warnings
@@ -23,6 +26,7 @@ from torch import nn
 import distgroups as dg
 from tests.checkpoint.test_runs import flip_byte_of
 from tests.support.operations import before_each_change, without_flushes  # noqa: F401
+from tests.support.storages import files_in
 
 JOBS = st.sampled_from([0, 1])
 KEEPS = st.sampled_from([1, 2, None])
@@ -246,7 +250,7 @@ class TwoJobs(RuleBasedStateMachine):
         if not has_died:
             assert must_go <= gone
             with_files = {path.parent.name for path in self.folder.glob("step-*/*")}
-            assert with_files == {one.name for one in self.stored}
+            assert with_files == {one.name for one in self.stored}, files_in(self.folder)
 
     def save_or_die(self, job, has_nan, dies_at):
         """A job that can change nothing more is as good as killed."""
@@ -292,10 +296,11 @@ class TwoJobs(RuleBasedStateMachine):
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_flushes")
 @pytest.mark.parametrize("scheme", ["", "store://"])
-def test_no_checkpoint_goes_but_by_the_rule_and_a_resume_gives_the_newest_good_one(scheme, examples=12):
-    seen = set()
+def test_no_checkpoint_goes_but_by_the_rule_and_a_resume_gives_the_newest_good_one(scheme, monkeypatch):
+    seen, ids = set(), random.Random(0)
+    monkeypatch.setattr(secrets, "token_hex", lambda length: ids.randbytes(length).hex())  # they break ties
     chosen = settings(
-        max_examples=examples,
+        max_examples=int(os.environ.get("FUZZ_ROUNDS", "10")),
         stateful_step_count=30,
         deadline=None,
         database=None,

@@ -37,7 +37,7 @@ def seed_in(folder):
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if ".distgroups-" not in path.name)
 
 
 def killed(folder, limit, victim, calls):

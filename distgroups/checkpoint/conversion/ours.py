@@ -9,8 +9,9 @@ from distgroups.base.text import listing
 from distgroups.checkpoint.foreign import frameworks
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.names import CONFIG_FILES
 from distgroups.checkpoint.running.objects import title_of
-from distgroups.checkpoint.running.steps import CONFIG_FILES, StepFolder, running_checkpoint_at
+from distgroups.checkpoint.running.steps import StepFolder, running_checkpoint_at
 from distgroups.checkpoint.saved_folder import current_save_id
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.checkpoint.stored.checkpoint import Checkpoint

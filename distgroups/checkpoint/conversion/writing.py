@@ -13,9 +13,9 @@ from distgroups.checkpoint.digests import stored_digests
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.manifest import Manifest
 from distgroups.checkpoint.model_state import ShardedItem
+from distgroups.checkpoint.names import CONFIG_FILES
 from distgroups.checkpoint.progress import Progress
 from distgroups.checkpoint.replacing import Replacement
-from distgroups.checkpoint.running.steps import CONFIG_FILES
 from distgroups.checkpoint.save_plan import index_text, pack_files
 from distgroups.checkpoint.saved_folder import read_manifest
 from distgroups.checkpoint.storage import NewFile, Storage, explained
@@ -25,8 +25,6 @@ from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.checkpoint.tensor_files import lay_out
 from distgroups.sharding.checksum import LATEST, scan
 from distgroups.sharding.pieces import Piece, as_bytes, dtype_name, host_memory
-
-_LOCK_SECONDS = 600.0
 
 
 class Conversion(NamedTuple):
@@ -59,7 +57,6 @@ def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None
     replacement = Replacement(storage)
     try:
         with explained("write to", storage, "A checkpoint that was there is untouched."):
-            replacement.lock(_LOCK_SECONDS)
             staging = replacement.begin(conversion.manifest.model_copy(update=listed), configs)
             writer = _Writer(conversion, storage, staging.save_id)
             for name, items in zip(staging.staged_files, weight_files + state_files, strict=True):

@@ -23,7 +23,7 @@ from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import read_groups
 from distgroups.checkpoint.global_view import GlobalView
 from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.running.steps import CONFIG_FILES
+from distgroups.checkpoint.names import CONFIG_FILES
 from distgroups.checkpoint.storage import Storage
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, file_inside
 from distgroups.checkpoint.stored.files import reading

@@ -14,10 +14,10 @@ from distgroups.base.errors import DamagedCheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.digests import stored_digests
 from distgroups.checkpoint.running import run_manifest
-from distgroups.checkpoint.running.rank_files import RankFiles
 from distgroups.checkpoint.running.run_manifest import RunManifest, SavedRegion, read_ranges
 from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.ranks import Ranks

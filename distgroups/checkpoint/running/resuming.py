@@ -12,19 +12,20 @@ from distgroups.backends.dtensor import local_tensor
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, warn
 from distgroups.base.text import bullets, listing, name_list
 from distgroups.checkpoint import loading
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.group_options import Winner
 from distgroups.checkpoint.load_plan import LoadPlan
-from distgroups.checkpoint.reading import Checkpoint
 from distgroups.checkpoint.running import run_manifest, steps
 from distgroups.checkpoint.running.objects import RunObjects, title_of
 from distgroups.checkpoint.running.other_checkpoints import refuse_other_checkpoints
 from distgroups.checkpoint.running.own_state import OwnState
-from distgroups.checkpoint.running.rank_files import RankFiles
 from distgroups.checkpoint.running.read_back import require_digests
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.save_plan import SaveRequest
 from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.sharding.ranks import Ranks
 
 _Checked = TypeVar("_Checked")
@@ -137,7 +138,8 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
                 self._files = open_files.enter_context(RankFiles(folder))
             self._plans = self._check_models(wanted)
             self._own = OwnState(self._files, objects, ranks)
-            ranks.barrier()
+            with ranks.fail_together(long_running=True):
+                self._unclaimed = self._unclaimed_objects()
             open_files.pop_all()
 
     def __exit__(self, *details: object) -> None:
@@ -158,10 +160,18 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
                 plans[run_manifest.model_prefix(name)] = check(loading.Target(catalog, model), checkpoint)
         return plans
 
+    def _unclaimed_objects(self) -> list[str]:
+        """Those that are not in `state=`, but for any whose state was empty, as that of most Lightning callbacks is."""
+        files = self._files
+        unclaimed = [name for name in files.manifest.users_objects if name not in self._objects.by_name]
+        alike = files.own_record(files.first_file_here()).objects if unclaimed else {}
+        empty = values.encode({})
+        return [name for name in unclaimed if name not in files.manifest.alike or alike.get(name) != empty]
+
     def dropped_state(self) -> list[str]:
         """Collective. What is saved and that no rank would take, each with its remedy."""
         manifest, plan = self._files.manifest, self._plans[run_manifest.WEIGHTS]
-        dropped = [f"{name}: pass it in state=" for name in manifest.users_objects if name not in self._objects.by_name]
+        dropped = [f"{name}: pass it in state=" for name in self._unclaimed]
         models = [title_of(name) for name in manifest.other_models if name not in self._objects.models]
         dropped += [f"the model {name}: pass it in state=" for name in models]
         if manifest.model.schedulers and not plan.schedule_updates:

@@ -27,7 +27,7 @@ from distgroups.checkpoint.running.run_manifest import (
     abandoned_link,
 )
 from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.storage import PARTIAL, Storage, explained
 from distgroups.sharding.ranks import Ranks
 
 
@@ -220,8 +220,8 @@ class Retention:
 
 
 def _is_ours(name: str) -> bool:
-    is_passing = name in (MANIFEST + names.PARTIAL, ABANDONED) or name.startswith(SEEN_BY)
-    return is_passing or name in steps.CONFIG_FILES or RANK_FILE.fullmatch(name) is not None
+    is_passing = name in (MANIFEST + PARTIAL, ABANDONED) or name.startswith(SEEN_BY)
+    return is_passing or name in names.CONFIG_FILES or RANK_FILE.fullmatch(name) is not None
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch
 
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
+from distgroups.checkpoint.names import CONFIG_FILES
 from distgroups.checkpoint.running.disks import Disk, find_disk
 from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.running.model_reader import ModelReader, ModelState, Scalars
@@ -18,7 +19,6 @@ from distgroups.checkpoint.running.objects import EncodedObject, RunObjects
 from distgroups.checkpoint.running.replica_samples import Sample, Verdict, compare_samples
 from distgroups.checkpoint.running.run_manifest import WEIGHTS, model_prefix
 from distgroups.checkpoint.running.shares import Share, choose_shares
-from distgroups.checkpoint.running.steps import CONFIG_FILES
 from distgroups.checkpoint.save_plan import SavePlan, SaveRequest, config_files
 from distgroups.checkpoint.storage import Storage
 from distgroups.checkpoint.tensor_files import TensorSpec

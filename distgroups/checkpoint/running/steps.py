@@ -25,8 +25,6 @@ from distgroups.checkpoint.running.run_manifest import (
 )
 from distgroups.checkpoint.storage import ShortFileError, Storage
 
-CONFIG_FILES = ("config.json", "generation_config.json")
-
 
 class StepFolder:
     """One save's folder. It is looked into only as far as it is asked, and only once. Failures are `OSError`s."""
