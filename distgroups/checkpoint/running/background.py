@@ -21,7 +21,12 @@ class BackgroundSave:
         self._tasks = tasks  # they may hold the last reference to a process group, which must not end in the thread
         self._thread = threading.Thread(target=self._run, name="distgroups-save", daemon=False)
         self._thread.start()
+        _UNAWAITED.difference_update([save for save in _UNAWAITED if save.has_succeeded])
         _UNAWAITED.add(self)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return not self._thread.is_alive() and self.error is None
 
     def join(self) -> None:
         """Whoever calls this reports `error`."""

@@ -18,6 +18,7 @@ from distgroups.base.errors import CheckpointError, ConfigError, DamagedCheckpoi
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import extra_data
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.group_options import Winner
 from distgroups.checkpoint.locations import Location, absolute, storage_at
 from distgroups.checkpoint.running.background import BackgroundSave
@@ -110,7 +111,7 @@ class Checkpoints:
         self._run_id: str | None = None
         self._is_known_to_resume = False
         self._last_saved_step: int | None = None  # until training may have changed the state
-        self._last_extra: Mapping[str, Any] = {}
+        self._last_extra: Any = None  # encoded
 
     def __enter__(self) -> Checkpoints:
         self._signals.hold(self._patches)
@@ -164,8 +165,8 @@ class Checkpoints:
     def save(self, step: int, extra: Mapping[str, Any] | None = None) -> None:
         """Copy the state to the host, and write it in the background. Collective. Call it between two steps.
 
-        It first waits for the save before it, and raises that one's failure. `extra` is JSON data, of which the
-        first rank's is stored.
+        It first waits for the save before it, and raises that one's failure. `extra` is as for `distgroups.save`,
+        and the first rank's is stored.
 
         Example:
             run.save(step + 1, extra={"loss": loss.item()})
@@ -192,7 +193,7 @@ class Checkpoints:
             writer.write()
             self._require_resumable(writer, ranks)
             self._in_flight = BackgroundSave([writer.remove_outdated])
-        self._last_saved_step, self._last_extra = step, extra
+        self._last_saved_step, self._last_extra = step, values.encode(extra)
 
     def spare(self, steps: Iterable[int]) -> None:
         """Have `keep` leave these steps alone, in place of those that it spared before. The first rank's count.
@@ -210,6 +211,7 @@ class Checkpoints:
         """Call it after every step. If any rank has had one of `signals`, all save, wait, and return True.
 
         It costs an all-reduce of two numbers. It also raises the failure of a save, as soon as that is known.
+        `extra` is as for `save`.
 
         Example:
             if run.save_if_signalled(step + 1):
@@ -225,8 +227,10 @@ class Checkpoints:
             self._last_saved_step = None
             return False
         self.wait()
-        has_own_extra = ranks.broadcast(extra is not None and {**extra, "step": step} != self._last_extra)
-        if step != self._last_saved_step or has_own_extra:
+        with ranks.fail_at_next_collective():
+            extra_data.require_plain_json(extra or {})
+            has_new_extra = extra is not None and values.encode({**extra, "step": step}) != self._last_extra
+        if ranks.broadcast(has_new_extra) or step != self._last_saved_step:
             self.save(step, extra)
             self.wait()
         self._signals.is_answered = True

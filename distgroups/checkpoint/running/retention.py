@@ -58,9 +58,14 @@ class Retention:
     def before_save(self, disk: Disk, ranks: Ranks) -> None:
         """Collective. Delete what a killed or failed save did not get to, since the new one may need the room."""
         with ranks.fail_at_next_collective(long_running=True), explained("save to", self.root):
-            if ranks.rank == disk.first_rank:
+            if ranks.is_first:
                 self.claim.take()
-        if not ranks.broadcast(self._is_tidy):
+        is_tidy = ranks.broadcast(self._is_tidy)
+        if not disk.is_shared_by_all:  # second, since a job that was taken over may be wrong about its disks
+            with ranks.fail_together(long_running=True), explained("save to", self.root):
+                if ranks.rank == disk.first_rank:
+                    self.claim.take()
+        if not is_tidy:
             self._tidy(disk, ranks)
         self._is_tidy = False
 
