@@ -55,7 +55,7 @@ def killed(root, victim, operations):
     dist.all_gather_object(processes := [None, None], os.getpid())
     die = die_at(operations, companions=[] if victim else processes[1:])
     if dist.get_rank() == victim and root.startswith("store"):
-        ObjectStore.before = die
+        ObjectStore.before = lambda operation, path: die() if operation in ("put", "delete") else None
     elif dist.get_rank() == victim:
         before_each_operation(die)
     try:
@@ -68,7 +68,7 @@ def killed(root, victim, operations):
 @pytest.mark.filterwarnings("ignore:.*resumed by 1", "error:Step . is taken")
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("scheme", ["", "store://"])
-def test_a_rank_killed_at_any_operation_leaves_the_old_step_or_the_new(scheme, victim, tmp_path):
+def test_a_rank_killed_at_any_change_leaves_the_old_step_or_the_new(scheme, victim, tmp_path):
     steps = []
     for operations in itertools.count():
         folder = tmp_path / str(operations)

@@ -360,3 +360,11 @@ def test_a_signalled_save_stores_its_extra_even_if_the_step_was_just_saved(tmp_p
         assert run.save_if_signalled(3, {"epoch": 7})
     restarted = small(tmp_path)
     assert (restarted.resume(), restarted.run.extra) == (3, {"epoch": 7, "step": 3})
+
+
+def test_an_object_whose_state_was_empty_may_be_left_out(tmp_path):
+    stateless = Holder()
+    stateless.state_dict = dict
+    with two_groups(tmp_path, state={"callback": stateless})[2] as run:
+        run.save(1)
+    assert two_groups(tmp_path, state={})[2].resume() == 1
