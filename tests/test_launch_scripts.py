@@ -30,7 +30,7 @@ def job(tmp_path):
 
 
 def assert_learned(folder):
-    assert sorted(path.name[:13] for path in folder.glob("checkpoints/*")) == ["step-00000005", "step-00000010"]
+    assert sorted(path.name[:13] for path in folder.glob("checkpoints/step-*")) == ["step-00000005", "step-00000010"]
     tokens = torch.arange(8)[None]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -45,7 +45,9 @@ def test_zero3_stops_and_fsdp2_resumes_on_two_machines_through_the_slurm_script(
         )
     config = ["--config_file", tmp_path / "zero3/accelerate.yaml", "--main_process_port", 0]
     text = launched(log, "accelerate", "launch", *config, *script, "--stop-after", 5)
-    assert "DEEPSPEED on 2 ranks" in text and "step 5" in text and "step 10" not in text
+    assert "DEEPSPEED on 2 ranks" in text
+    assert "step 5" in text
+    assert "step 10" not in text
 
     # Only SLURM's two commands are stood in for: each "node" is a real launcher on loopback.
     srun = 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!'
@@ -55,7 +57,9 @@ def test_zero3_stops_and_fsdp2_resumes_on_two_machines_through_the_slurm_script(
     slurm = {"SLURM_JOB_NODELIST": "here", "SLURM_NNODES": "2", "MAIN_PORT": str(free_port())}
     path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
     text = launched(log, "bash", "launch/slurm.sbatch", tmp_path / "fsdp2/accelerate.yaml", *script, PATH=path, **slurm)
-    assert "FSDP on 2 ranks" in text and "resumed at step 5" in text and "step 10" in text
+    assert "FSDP on 2 ranks" in text
+    assert "resumed at step 5" in text
+    assert "step 10" in text
     assert_learned(tmp_path / "output")
 
 
@@ -67,7 +71,8 @@ def test_the_other_scripts(script, job, tmp_path):
         (tmp_path / "hosts").write_text("localhost slots=2\n")
         launcher = ["deepspeed", "--hostfile", tmp_path / "hosts", "--no_ssh_check"]
     text = launched(tmp_path / "log", *launcher, *meeting, f"launch/finetune_{script}.py", *job)
-    assert "step 10" in text and "on 2 ranks" in text
+    assert "step 10" in text
+    assert "on 2 ranks" in text
     assert_learned(tmp_path / "output")
 
 

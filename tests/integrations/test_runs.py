@@ -299,10 +299,10 @@ class ReadsTheWeights(Module):
 
 def test_what_lightnings_hooks_add_is_kept_and_dropped_only_if_asked(tmp_path):
     with pytest.raises(Preempted):
-        fit("auto", WithHooks(0, preempted_at=3), checkpoints=tmp_path, save_every=2)
+        fit("auto", WithHooks(0, preempted_at=3), callbacks=[lightning.Callback()], checkpoints=tmp_path, save_every=2)
     with pytest.raises(dg.CheckpointError, match="on_save_checkpoint"):
         fit("auto", Module(1), checkpoints=tmp_path)
-    fit("auto", resumed := WithHooks(1), checkpoints=tmp_path)
+    fit("auto", resumed := WithHooks(1), checkpoints=tmp_path)  # a callback without state may go
     assert resumed.steps_taken == 7
     fit("auto", finished := Module(1), checkpoints=tmp_path, strict=False)
     assert finished.steps_taken == 0
