@@ -121,10 +121,10 @@ class _Writer:
 
     def _written(self, tensor: StoredTensor, file: NewFile) -> Iterator[Piece]:
         for piece in tensor.stream():
+            yield piece  # first, since writing mapped pages that have not been touched is slow
             content = as_bytes(piece.data)
             file.write(host_memory(content))
             self._progress.advance(content.nbytes)
-            yield piece
 
     def require_saved_digests(self) -> None:
         saved = self._conversion.manifest.digests | self._conversion.manifest.optimizer_digests
