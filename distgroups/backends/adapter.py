@@ -168,6 +168,10 @@ class Adapter(ABC):
         """Whether this backend has wrapped some of the model for ranks that see different batches."""
         return False
 
+    def broadcast_buffers(self) -> list[torch.Tensor]:
+        """Those that it copies from the lowest rank to all others at each forward pass."""
+        return []
+
     def pipeline_stage(self) -> int | None:
         """This rank's pipeline stage, where the backend has such a thing."""
         return None

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from distgroups.backends.torchao import unwrapped
 from distgroups.backends.upstream import imported_class
-from distgroups.sharding.pieces import Piece, Region
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -24,20 +22,6 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 def is_sharded_unlike(value: Any, param: torch.Tensor) -> bool:
     """Whether `value` is a DTensor that is sharded in another way than `param`, as a Partial one is."""
     return is_dtensor(value) and value.placements != getattr(param, "placements", None)
-
-
-def shard_key(tensor: Any, piece: Piece) -> Hashable:
-    """A key for `find_shard`, if the piece is all that this rank stores of a DTensor. Otherwise None."""
-    is_local_tensor = is_dtensor(tensor) and local_tensor(tensor).is_set_to(piece.data)
-    return tensor.placements if is_local_tensor else None
-
-
-def find_shard(tensor: Any, key: Hashable, region: Region) -> torch.Tensor | None:
-    """A piece's data, without the slow search for its region. None if the tensor is no longer sharded as it was."""
-    if getattr(tensor, "placements", None) != key:
-        return None
-    data = local_tensor(tensor)
-    return data.detach() if data.shape == region.sizes else None
 
 
 def unsharded_class(cls: type) -> type:

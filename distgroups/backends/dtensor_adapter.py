@@ -19,6 +19,8 @@ from distgroups.base.errors import BackendError
 from distgroups.sharding.pieces import Piece, Region, Replicas, rank_set
 from distgroups.sharding.ranks import this_rank
 
+_REGIONS: dict[Hashable, Region] = {}  # by the shape of a mesh, a place in it, the placements and the shape
+
 
 class _Shard(NamedTuple):
     region: Region
@@ -61,10 +63,10 @@ class DTensorAdapter(Adapter):
 
     @reads("torch")
     def piece(self, tensor: Any) -> Piece:
-        # Locating a shard is slow, and a model's layers repeat a few shapes.
+        # A model's layers repeat a few shapes.
         key = (id(tensor.device_mesh), tensor.placements, tensor.shape)
         if key not in self._shards:
-            self._shards[key] = _Shard(self._locate(tensor), self.spread(tensor).replicas)
+            self._shards[key] = _Shard(_locate(tensor), self.spread(tensor).replicas)
         region, replicas = self._shards[key]
         return Piece(region, _local_data(tensor, region), replicas)
 
@@ -123,17 +125,26 @@ class DTensorAdapter(Adapter):
             for record in records_of(unit):
                 forget_scale(record.fsdp_param.sharded_param._local_tensor)
 
-    def _locate(self, tensor: Any) -> Region:
-        if not _is_one_box_a_rank(tensor):
-            raise BackendError(
-                f"A DTensor with placements {tensor.placements} is not one block of values on each rank. "
-                "Redistribute it to Shard or Replicate."
-            )
-        if tensor.device_mesh.get_coordinate() is None:  # this rank is not in its mesh
-            return Region.flat(tensor.numel(), 0, 0)
-        with torch.device("cpu"):  # torch works out offsets in tensors on the default device
-            (chunk,) = tensor.__create_chunk_list__()
-        return Region(tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes))
+
+def _locate(tensor: Any) -> Region:
+    """It is slow, and a run asks about the same few shapes at every save."""
+    if not _is_one_box_a_rank(tensor):
+        raise BackendError(
+            f"A DTensor with placements {tensor.placements} is not one block of values on each rank. "
+            "Redistribute it to Shard or Replicate."
+        )
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    key = (tuple(mesh.shape), None if coordinate is None else tuple(coordinate), tensor.placements, tensor.shape)
+    if key not in _REGIONS:
+        _REGIONS[key] = Region.flat(tensor.numel(), 0, 0) if coordinate is None else _find_box(tensor)
+    return _REGIONS[key]
+
+
+def _find_box(tensor: Any) -> Region:
+    with torch.device("cpu"):  # torch works out offsets in tensors on the default device
+        (chunk,) = tensor.__create_chunk_list__()
+    return Region(tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes))
 
 
 def _spread(tensor: Any, batch_mesh: Any) -> Spread:

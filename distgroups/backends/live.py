@@ -80,6 +80,14 @@ class LiveModel:
     def _splits_batch(self) -> bool:
         return any(adapter.splits_batch() for adapter in self.adapters)
 
+    def is_broadcast(self, buffer: torch.Tensor) -> bool:
+        """Whether a wrapper overwrites this rank's copy with the lowest rank's at each forward pass."""
+        return id(buffer) in self._broadcast_buffers
+
+    @functools.cached_property
+    def _broadcast_buffers(self) -> set[int]:
+        return {id(buffer) for adapter in self.adapters for buffer in adapter.broadcast_buffers()}
+
     def pipeline_stage(self) -> int | None:
         stages = (adapter.pipeline_stage() for adapter in self.adapters)
         return next((stage for stage in stages if stage is not None), None)

@@ -6,12 +6,13 @@ The model's own `state_dict()` cannot be used: a wrapper's may gather every weig
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from distgroups.backends.adapter import TensorRef
 from distgroups.backends.dtensor import is_dtensor, unsharded_class
 from distgroups.backends.fsdp1 import wrapper_class
 from distgroups.backends.live import LiveModel
@@ -21,28 +22,53 @@ from distgroups.backends.upstream import imported_class, reads
 EXTRA_STATE = "_extra_state"  # the key of what `get_extra_state()` returns
 
 
-class ModuleEntry(NamedTuple):
-    """One such entry, such as a quantized layer's scales. Its key in the state dict is `prefix + local_key`."""
+class ModuleValue(NamedTuple):
+    """One such value, such as a quantized layer's scales, under the key that its own module gives it."""
 
     module: nn.Module
-    prefix: str
     local_key: str
     value: Any
+    is_buffer: bool = False
+
+    @classmethod
+    def of_buffer(cls, ref: TensorRef) -> ModuleValue:
+        tensor = ref.tensor.coalesce() if ref.tensor.is_sparse else ref.tensor  # so that equal ones have equal digests
+        return cls(ref.module, ref.attribute, tensor, is_buffer=True)
+
+    @property
+    def is_extra_state(self) -> bool:
+        return self.local_key.endswith(EXTRA_STATE)
 
 
-def module_entries(live: LiveModel) -> dict[str, ModuleEntry]:
+def module_values(live: LiveModel) -> dict[str, ModuleValue]:
     """By key in the state dict, with no wrapper's segments."""
     refs = live.parameters | live.buffers
     known_tensors = {id(ref.tensor) for ref in refs.values()}
-    entries = {}
-    for name, module in reversed(live.modules.items()):  # inner modules first, so that an entry goes to its maker
-        prefix = f"{name}." if name else ""
+    found = {}
+    for name, module in reversed(live.modules.items()):  # inner modules first, so that a value goes to its maker
         for local_key, value in _custom_state(module).items():
-            key = _without_wrappers(prefix, local_key, live.modules)
+            key = _without_wrappers(f"{name}." if name else "", local_key, live.modules)
             is_weight = key in refs or id(value) in known_tensors or is_dtensor(value)
-            if not is_weight and key not in entries:
-                entries[key] = ModuleEntry(module, prefix, local_key, value)
-    return dict(sorted(entries.items()))
+            if not is_weight and key not in found:
+                found[key] = ModuleValue(module, local_key, value)
+    return dict(sorted(found.items()))
+
+
+def place_for(module: nn.Module, local_key: str) -> ModuleValue | None:
+    """For a key that the module does not list: where it would go, unless the module certainly has no use for it."""
+    if local_key in module._buffers:
+        is_persistent = local_key not in module._non_persistent_buffers_set
+        return ModuleValue(module, local_key, None, is_buffer=True) if is_persistent else None
+    cls: Any = unsharded_class(type(module))
+    has_own_loader = (
+        cls._load_from_state_dict is not nn.Module._load_from_state_dict or module._load_state_dict_pre_hooks
+    )
+    takes_extra_state = local_key == EXTRA_STATE and cls.set_extra_state is not nn.Module.set_extra_state
+    return ModuleValue(module, local_key, None) if has_own_loader or takes_extra_state else None
+
+
+def has_buffer(place: ModuleValue) -> bool:
+    return place.module._buffers.get(place.local_key) is not None
 
 
 def _custom_state(module: nn.Module) -> dict[str, Any]:
@@ -92,8 +118,22 @@ def resizes_buffers(module: nn.Module) -> bool:
     return isinstance(module, observer | fake_quantizer)
 
 
-def restore_entries(module: Any, current: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Give a module its `saved` entries. Both mappings are by local key."""
+def restore_values(module: Any, given: Sequence[tuple[ModuleValue, Any]], device: torch.device | None) -> None:
+    """Put each value into its place in the module. A buffer that is not set goes to `device`."""
+    current, saved = {}, {}
+    for place, value in given:
+        if not place.is_buffer:
+            current[place.local_key], saved[place.local_key] = place.value, value
+        elif place.value is not None:
+            setattr(module, place.local_key, value.to(place.value.device, place.value.dtype))
+        else:
+            setattr(module, place.local_key, None if value is None else value.to(device))
+    if saved:
+        _load_state(module, current, saved)
+
+
+def _load_state(module: Any, current: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Both mappings are by local key."""
     if _is_4bit(module) and any(".quant_state." in key for key in saved):
         _restore_4bit(module, saved)
         return

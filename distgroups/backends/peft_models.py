@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib import metadata
@@ -15,6 +16,8 @@ from typing import Any
 from distgroups.backends.live import LiveModel
 from distgroups.backends.skeleton import skeleton_of, tensors_of
 from distgroups.backends.upstream import imported_class, reads
+
+_SCALING_SETTINGS = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 
 
 class ComputedAdapterError(Exception):
@@ -59,7 +62,7 @@ def adapter_keys(live: LiveModel, with_embeddings: bool) -> dict[str, str]:
 def adapter_config(live: LiveModel) -> dict[str, Any]:
     """The active adapter's `adapter_config.json`, as JSON data."""
     model: Any = live.root.module
-    config = model.peft_config[model.active_adapters[0]]
+    config = model.peft_config[active_adapter(live)]
     fields = config.to_dict() | {"inference_mode": True}
     base = live.modules.get("base_model.model")
     if config.base_model_name_or_path is None:
@@ -68,6 +71,22 @@ def adapter_config(live: LiveModel) -> dict[str, Any]:
         base_class = next(node.cls for node in live.root.walk() if node.module is base)
         fields["auto_mapping"] = {"base_model_class": base_class.__name__, "parent_library": base_class.__module__}
     return dict(json.loads(json.dumps(fields, default=sorted)))  # the target modules are a set
+
+
+def scaling_by_adapter(live: LiveModel) -> dict[str, dict[str, Any]]:
+    """The `scaling_of` each adapter in a model of PEFT's, or in one that it has injected adapters into."""
+    configs = getattr(live.root.module, "peft_config", None) if "peft" in sys.modules else None
+    return {name: scaling_of(vars(config)) for name, config in configs.items()} if isinstance(configs, dict) else {}
+
+
+def scaling_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that change what an adapter computes, and that no tensor's name or shape shows."""
+    return json.loads(json.dumps({name: config[name] or None for name in _SCALING_SETTINGS if name in config}))
+
+
+def active_adapter(live: LiveModel) -> str:
+    model: Any = live.root.module
+    return model.active_adapters[0]
 
 
 def rescales_on_load(keys: Iterable[str], saved_config: Mapping[str, Any]) -> bool:

@@ -76,6 +76,12 @@ class PlainAdapter(Adapter):
     def reduces_gradient(self, tensor: torch.Tensor) -> bool:
         return len(self.spread(tensor).holders) > 1
 
+    @reads("torch")
+    def broadcast_buffers(self) -> list[torch.Tensor]:
+        wrappers = [ddp for ddp in self._ddp_wrappers if ddp.broadcast_buffers]
+        named = [(ddp, name, buffer) for ddp in wrappers for name, buffer in ddp.module.named_buffers()]
+        return [buffer for ddp, name, buffer in named if name not in ddp.parameters_to_ignore]
+
     def splits_batch(self) -> bool:
         return any(ddp.process_group.size() > 1 for ddp in self._ddp_wrappers)
 

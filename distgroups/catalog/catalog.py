@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
 from distgroups.base import text
 from distgroups.base.collector import gc_paused
-from distgroups.base.errors import CatalogError, UnknownNameError
+from distgroups.base.errors import UnknownNameError
 from distgroups.catalog import changes, serialization
 from distgroups.catalog.builder import EntryBuilder, list_buffers
 from distgroups.catalog.declarations import record_declarations
@@ -142,19 +141,5 @@ class Catalog:
 
 
 def bind(catalog: Catalog, live: LiveModel) -> dict[str, Any]:
-    found = changes.since(catalog.entries, catalog.buffers, live)
-    if found:
-        listed = text.bullets(text.by_reason((change.name, change.what) for change in found))
-        raise CatalogError(f"The model has changed since it was cataloged:{listed}{changes.remedy(found)}")
+    changes.refuse(changes.since(catalog.entries, catalog.buffers, live))
     return {entry.name: live.parameters[entry.name].tensor for entry in catalog.entries}
-
-
-def split_buffers(catalog: Catalog, live: LiveModel) -> dict[str, list[torch.Tensor]]:
-    """The further copies of each shared buffer. `Module.to` keeps a parameter shared, but not a buffer."""
-    copies = {}
-    for buffer in catalog.buffers:
-        if buffer.persistent:
-            _, *others = dict.fromkeys(live.buffers[alias].tensor for alias in buffer.aliases)
-            if others:
-                copies[buffer.name] = others
-    return copies

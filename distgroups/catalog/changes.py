@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from distgroups.backends import LiveModel
+from distgroups.base.errors import CatalogError
+from distgroups.base.text import bullets, by_reason
 from distgroups.catalog.entry import Buffer, Entry
 from distgroups.sharding.pieces import dtype_name
 
@@ -25,6 +27,13 @@ class Change(NamedTuple):
     name: str
     what: str
     untied: bool = False
+    comes_with_training: bool = False  # as when a layer is unfrozen, or a buffer is set in the first forward pass
+
+
+def refuse(changes: Sequence[Change]) -> None:
+    if changes:
+        listed = bullets(by_reason((change.name, change.what) for change in changes))
+        raise CatalogError(f"The model has changed since it was cataloged:{listed}{remedy(changes)}")
 
 
 def remedy(changes: Sequence[Change]) -> str:
@@ -68,7 +77,7 @@ def between(old: Metadata, new: Metadata, before: str = "before", after: str = "
 
 def since(entries: Sequence[Entry], buffers: Sequence[Buffer], live: LiveModel) -> list[Change]:
     """These are no change: a cast between float types, a buffer's new shape, anything about a non-persistent one."""
-    return [*_parameter_changes(entries, live), *_buffer_changes(buffers, live)]
+    return [*_parameter_changes(entries, live), *of_buffers(buffers, live)]
 
 
 def _parameter_changes(entries: Sequence[Entry], live: LiveModel) -> Iterator[Change]:
@@ -102,15 +111,15 @@ def _tensor_changes(entry: Entry, tensor: torch.Tensor, live: LiveModel) -> Iter
     if shape != entry.shape:
         yield Change(entry.name, f"shape was {entry.shape}, is {shape}")
     if tensor.requires_grad != entry.trainable:
-        yield Change(entry.name, "now frozen" if entry.trainable else "now trainable")
+        yield Change(entry.name, "now frozen" if entry.trainable else "now trainable", comes_with_training=True)
     if tensor.dtype != entry.dtype and not (tensor.dtype.is_floating_point and entry.dtype.is_floating_point):
         yield Change(entry.name, f"dtype was {entry.dtype}, is {tensor.dtype}")
 
 
-def _buffer_changes(buffers: Sequence[Buffer], live: LiveModel) -> Iterator[Change]:
+def of_buffers(buffers: Sequence[Buffer], live: LiveModel) -> Iterator[Change]:
     old_shapes = {alias: buffer.shape for buffer in buffers if buffer.persistent for alias in buffer.aliases}
     new_shapes = {name: tuple(ref.tensor.shape) for name, ref in live.buffers.items() if ref.persistent}
     for name in old_shapes | new_shapes:
         if name not in old_shapes or name not in new_shapes:
             old, new = old_shapes.get(name, "absent"), new_shapes.get(name, "absent")
-            yield Change(name, f"buffer was {old}, is {new}")
+            yield Change(name, f"buffer was {old}, is {new}", comes_with_training=name in new_shapes)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from distgroups.backends import LiveModel, peft_models
 from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
-from distgroups.checkpoint import model_state, names
-from distgroups.checkpoint.model_state import ShardedItem
+from distgroups.checkpoint import names
+from distgroups.checkpoint.split.agreement import WholeState
+from distgroups.checkpoint.state.inventory import weight_items
+from distgroups.checkpoint.state.items import ShardedItem
+from distgroups.checkpoint.state.job import State
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.sharding.ranks import Ranks
 from distgroups.sharding.tiles import Tile, Tiling
 
-# They change what an adapter computes, and no tensor's name or shape shows them.
-_SCALING_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
 # How PEFT drops the adapter's name from a tensor's. The first that matches applies.
 _ADAPTER_SEGMENTS = (
     re.compile(r"(?<=\.lora_magnitude_vector)\.[^.]+\.weight$"),
@@ -37,39 +38,44 @@ class AdapterFiles(NamedTuple):
     config: str
 
 
-def plan_adapter(catalog: Catalog, live: LiveModel, ranks: Ranks) -> AdapterFiles | None:
+def plan_adapter(whole: WholeState, ranks: Ranks) -> AdapterFiles | None:
     """Collective. The first rank decides, since what PEFT stores depends on the files that it finds."""
-    keys, config = {}, ""
+    keys: dict[str, str] = {}
+    config = ""
     with ranks.fail_at_next_collective():
         if ranks.is_first:
             try:
-                keys = peft_models.adapter_keys(live, with_embeddings=True)
-                config = json.dumps(peft_models.adapter_config(live), indent=2, sort_keys=True)
-                _items_of(keys, catalog, live)
+                keys, config = _adapter_of(whole)
             except (peft_models.ComputedAdapterError, CheckpointError, TypeError) as error:
                 warn(f"{names.ADAPTER_WEIGHTS} is not written: {error}. distgroups.load reads the checkpoint.")
-                keys = {}
     keys, config = ranks.broadcast([keys, config])
-    if not keys:
-        return None
+    return AdapterFiles(_items_of(keys, whole.state), keys, config) if keys else None
+
+
+def _adapter_of(whole: WholeState) -> tuple[dict[str, str], str]:
+    """The model's name for each of PEFT's keys, and the text of the config."""
+    live = whole.state.live
+    if not whole.agreement.view.has_whole_model:
+        raise CheckpointError("no rank has the whole model. Load this checkpoint into a whole one, and save that")
+    keys = peft_models.adapter_keys(live, with_embeddings=True)
+    config = json.dumps(peft_models.adapter_config(live), indent=2, sort_keys=True)
+    _items_of(keys, whole.state)
     in_adapter = set(keys.values())
-    beyond = [entry.name for entry in catalog if entry.trainable and in_adapter.isdisjoint(entry.aliases)]
-    if beyond and ranks.is_first:
+    beyond = [entry.name for entry in whole.state.catalog if entry.trainable and in_adapter.isdisjoint(entry.aliases)]
+    if keys and beyond:
         warn(
             f"{name_list(beyond)} are trained, but are no part of the active adapter, so PEFT will not load them. "
             "distgroups.load does. To make a layer part of the adapter, list it in modules_to_save."
         )
-    return AdapterFiles(_items_of(keys, catalog, live), keys, config)
+    return keys, config
 
 
-def _items_of(keys: Mapping[str, str], catalog: Catalog, live: LiveModel) -> list[ShardedItem]:
-    canonical = {alias: item.name for item in _saved_items(catalog) for alias in item.aliases}
-    unknown = [alias for alias in keys.values() if alias not in canonical]
+def _items_of(keys: Mapping[str, str], state: State) -> list[ShardedItem]:
+    by_alias = {ref.name: weight for weight in state.weights.values() for ref in weight.refs}
+    unknown = [alias for alias in keys.values() if alias not in by_alias]
     if unknown:
         raise CheckpointError(f"{name_list(unknown)} are no dense tensors")
-    left_out = set(canonical.values()) - {canonical[alias] for alias in keys.values()}
-    items = {item.key: item for item in model_state.model_items(catalog, live, left_out)}
-    return [items[canonical[alias]]._replace(key=key) for key, alias in keys.items()]
+    return list(weight_items({key: by_alias[alias] for key, alias in keys.items()}).values())
 
 
 def as_active_adapter(checkpoint: Checkpoint, catalog: Catalog, live: LiveModel) -> Checkpoint:
@@ -87,7 +93,9 @@ def as_active_adapter(checkpoint: Checkpoint, catalog: Catalog, live: LiveModel)
             f"{checkpoint.title} adapts a MultiheadAttention and is from before PEFT 0.22, so its values need scaling. "
             "Load it with PEFT before wrapping."
         )
-    return _renamed(checkpoint, catalog, keys)
+    return _renamed(
+        checkpoint, catalog, keys, [name for name, ref in live.parameters.items() if ref.tensor.requires_grad]
+    )
 
 
 def as_cataloged_adapter(checkpoint: Checkpoint, catalog: Catalog) -> Checkpoint:
@@ -104,7 +112,7 @@ def as_cataloged_adapter(checkpoint: Checkpoint, catalog: Catalog) -> Checkpoint
             if len(meant) > 1:
                 raise CheckpointError(f"The key {key} could mean {' or '.join(meant)}. Catalog one adapter.")
             keys[key] = meant[0]
-    return _renamed(checkpoint, catalog, keys) if keys else checkpoint
+    return _renamed(checkpoint, catalog, keys, trainable) if keys else checkpoint
 
 
 def peft_key(name: str) -> str:
@@ -123,28 +131,32 @@ def renaming_tilings(checkpoint: Checkpoint, keys: Mapping[str, str]) -> dict[st
     return {name: Tiling(its_tiles[0].target.frame, its_tiles) for name, its_tiles in tiles.items()}
 
 
-def _renamed(checkpoint: Checkpoint, catalog: Catalog, keys: Mapping[str, str]) -> Checkpoint:
+def _renamed(checkpoint: Checkpoint, catalog: Catalog, keys: Mapping[str, str], trainable: Iterable[str]) -> Checkpoint:
     renamed = Checkpoint.of(checkpoint.weights.retiled(renaming_tilings(checkpoint, keys)))
     renamed.is_adapter = True
     renamed.adapter_config = checkpoint.adapter_config
-    wanted = {*keys.values(), *(entry.name for entry in catalog if entry.trainable)}
+    wanted = {*keys.values(), *trainable}
     renamed.left_out = frozenset(item.name for item in _saved_items(catalog) if wanted.isdisjoint(item.aliases))
     return renamed
 
 
-def warn_of_other_scaling(checkpoint: Checkpoint, live: LiveModel) -> None:
-    if checkpoint.adapter_config is None or not peft_models.is_peft_model(live):
-        return
-    saved, current = checkpoint.adapter_config, peft_models.adapter_config(live)
+def require_same_scaling(checkpoint: Checkpoint, live: LiveModel) -> None:
+    """The same tensors give other outputs under another scale."""
+    saved = {} if checkpoint.manifest is None else checkpoint.manifest.adapter_scaling
+    if checkpoint.adapter_config is not None and peft_models.is_peft_model(live):
+        saved = {peft_models.active_adapter(live): peft_models.scaling_of(checkpoint.adapter_config)}
+    current = peft_models.scaling_by_adapter(live) if saved else {}
     differences = [
-        f"{setting} is {saved[setting]} there and {current[setting]} in the model"
-        for setting in _SCALING_SETTINGS
-        if setting in saved and setting in current and (saved[setting] or None) != (current[setting] or None)
+        f"{setting} is {saved[adapter][setting]} there and {value} in the model"
+        for adapter, settings in current.items()
+        for setting, value in settings.items()
+        if saved.get(adapter, {}).get(setting, value) != value
     ]
     if differences:
-        warn(
+        raise CheckpointError(
             f"The adapter in {checkpoint.title} is scaled otherwise than the model's: {'; '.join(differences)}. "
-            "The outputs will differ. Build the model with the folder's PeftConfig."
+            "Build the model with the saved settings. To change the scale on purpose, call set_scale on its layers "
+            "after the load. Nothing was loaded."
         )
 
 

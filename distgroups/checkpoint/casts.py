@@ -9,7 +9,7 @@ import torch
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
-from distgroups.checkpoint.digests import StoredRegion
+from distgroups.checkpoint.stored.digests import StoredRegion
 from distgroups.sharding.pieces import dtype_name
 
 

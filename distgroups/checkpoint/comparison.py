@@ -36,7 +36,7 @@ def compare(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
     if first.catalog is not None and second.catalog is not None:
         yield from _ties_only_in(first, second, "first")
         yield from _ties_only_in(second, first, "second")
-    yield from _entry_differences(first, second)
+    yield from _value_differences(first, second)
     compared = set()  # a tie is compared once, under its first name
     for name, first_key in first_keys.items():
         second_key = second_keys.get(name)
@@ -63,12 +63,12 @@ def _ties_only_in(checkpoint: Checkpoint, other: Checkpoint, side: str) -> Itera
             yield Difference(" = ".join(tie), f"tied only in the {side}")
 
 
-def _entry_differences(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
+def _value_differences(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
     """Of the modules' extra state, the part that is no tensor and so is in the manifests."""
-    if first.lists_entries and second.lists_entries:
-        for key in {**first.entries, **second.entries}:
+    if first.lists_module_values and second.lists_module_values:
+        for key in {**first.module_values, **second.module_values}:
             is_tensor = key in first.weights.specs or key in second.weights.specs
-            if not is_tensor and json.dumps(first.entries.get(key)) != json.dumps(second.entries.get(key)):
+            if not is_tensor and json.dumps(first.module_values.get(key)) != json.dumps(second.module_values.get(key)):
                 yield Difference(key, "extra state differs")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import nn
 
 from distgroups.backends import LiveModel
@@ -9,13 +11,16 @@ from distgroups.backends.process_groups import open_ranks
 from distgroups.base.arguments import require_choice
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.catalog import Catalog
-from distgroups.checkpoint import adapters, model_state, module_entries, nested_values
-from distgroups.checkpoint.digests import add_up, contributions_of, stored_digests
+from distgroups.catalog import Catalog, changes
+from distgroups.checkpoint import adapters
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.keys import match_keys
-from distgroups.checkpoint.placing import place
-from distgroups.checkpoint.save_records import Records, join_records
+from distgroups.checkpoint.split.agreement import agree
+from distgroups.checkpoint.split.totals import add_up, contributions_of
+from distgroups.checkpoint.state.items import owned_pieces
+from distgroups.checkpoint.state.job import describe_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
+from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.checksum import ALGORITHMS, Algorithm, Scan
 from distgroups.sharding.layout import Layout, resolve_layout
@@ -59,23 +64,16 @@ def _digest_model(
 ) -> dict[str, str]:
     with ranks.fail_at_next_collective():
         live = LiveModel(model)
-        catalog = model_state.dense_catalog(catalog, live)
-        sparse_buffers = module_entries.sparse_buffers(live)
-    global_view = place(catalog, live, sparse_buffers, layout, ranks)
-    with ranks.fail_at_next_collective():
-        items = model_state.model_items(global_view.rename(catalog), global_view.live)
-        sparse = module_entries.encode_entries(global_view.entries(sparse_buffers))
-    global_view.require_same(algorithm.version, [model_state.describe(items), list(sparse.values)], ranks)
-    if sparse.values or global_view.is_split:
-        items = join_records(
-            Records(items, sparse.values, [], [], []), sparse.tensors, None, global_view, ranks
-        ).weights
+        state = describe_tensors(catalog, live)
+        changes.refuse(list(changes.of_buffers(catalog.buffers, live)))  # a checkpoint's digests go by the catalog
+    items = agree(state, layout, ranks, arguments=algorithm.version).weights
     with ranks.fail_together(long_running=True):
-        pieces = model_state.owned_pieces(items, ranks)
+        pieces = owned_pieces(items, ranks)
         sums = zip(pieces, algorithm.checksums(pieces.values()), strict=True)
         scans = {key: Scan(checksum, has_nan=False, has_inf=False) for key, checksum in sums}
-    totals = add_up(contributions_of(items, scans, ranks), algorithm, ranks, live.accelerator_device())
-    return {total.key: total.digest for total in totals}
+    all_reduce = functools.partial(ranks.all_reduce_sum, model_device=live.accelerator_device())
+    totals = add_up(contributions_of(items, scans, ranks), algorithm, all_reduce)
+    return {item.key: total.digest for item, total in zip(items, totals, strict=True)}
 
 
 def _digest_checkpoint(catalog: Catalog, checkpoint: Checkpoint, algorithm: Algorithm) -> dict[str, str]:
@@ -84,10 +82,9 @@ def _digest_checkpoint(catalog: Catalog, checkpoint: Checkpoint, algorithm: Algo
     if checkpoint.is_adapter:
         checkpoint = adapters.as_cataloged_adapter(checkpoint, catalog)
     match = match_keys(catalog, checkpoint)
-    missing = [name for name in match.missing if name not in checkpoint.entries]
-    if missing:
-        raise CheckpointError(f"{checkpoint.title} lacks {name_list(missing)}. Is it this catalog's model?")
-    sparse_parts = nested_values.tensor_keys([checkpoint.entries[name] for name in match.missing])
+    if match.missing:
+        raise CheckpointError(f"{checkpoint.title} lacks {name_list(match.missing)}. Is it this catalog's model?")
+    sparse_parts = values.tensor_keys([checkpoint.module_values.get(buffer.name) for buffer in catalog.buffers])
     keys_by_name = match.keys | {key: [key] for key in sparse_parts}
     keys = dict.fromkeys(key for its_keys in keys_by_name.values() for key in its_keys)
     found = stored_digests(checkpoint.weights, keys, algorithm)

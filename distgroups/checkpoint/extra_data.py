@@ -12,7 +12,7 @@ from distgroups.sharding.agreement import short_hash
 from distgroups.sharding.ranks import Ranks
 
 
-def require_plain_json(extra: Any) -> None:
+def require_storable(extra: Any) -> None:
     """Refuse what would not come back as it is, in any program that opens the checkpoint."""
     if not isinstance(extra, Mapping):
         raise CheckpointError(f'extra is a dict, as in {{"step": 100}}, not a {type(extra).__name__}.')

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from distgroups.backends.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError
 from distgroups.catalog import Buffer, Catalog, Entry
-from distgroups.checkpoint import nested_values
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -36,9 +36,9 @@ def match_keys(
 
     keys = defaultdict(list)
     unexpected = []
-    in_entries = {key for data in checkpoint.entries.values() for key in nested_values.tensor_keys(data)}
+    in_values = {key for data in checkpoint.module_values.values() for key in values.tensor_keys(data)}
     for key in checkpoint.weights.specs:
-        if key in in_entries:
+        if key in in_values:
             continue
         matches = [_find_alias(stored, known, base_prefix) for stored in checkpoint.ties.get(key, (key,))]
         aliases = [alias for alias in matches if alias is not None]
@@ -49,6 +49,7 @@ def match_keys(
 
     left_out = _left_out_on_purpose(checkpoint)
     wanted = [item.name for item in saved_items]
+    left_out |= checkpoint.module_values.keys()  # a sparse buffer is among those
     missing = [name for name in wanted if name not in keys and name not in left_out]
     return KeyMatch({name: keys[name] for name in wanted if name in keys}, missing, unexpected)
 

@@ -7,24 +7,26 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from distgroups.backends import LiveModel, TensorRef, module_state
+from distgroups.backends import LiveModel, module_state
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason, name_list, suggest
-from distgroups.catalog import Catalog
 from distgroups.checkpoint.keys import KeyMatch
-from distgroups.checkpoint.module_entries import EntriesPlan
+from distgroups.checkpoint.load_values import ValuesPlan
 from distgroups.checkpoint.pretrained import misfit_remedy
+from distgroups.checkpoint.state.job import Weight
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.tensor_files import TensorSpec
-from distgroups.sharding.pieces import Piece, as_bytes
+from distgroups.sharding.pieces import as_bytes
+
+_Keys = Mapping[str, Sequence[str]]  # for each of this rank's weights that is stored, the keys that hold it
 
 
-def require_names(match: KeyMatch, entries: EntriesPlan, checkpoint: Checkpoint, live: LiveModel, strict: bool) -> None:
-    # Other writers and version 1 leave the modules' entries out, so there a missing one gets only a warning.
-    missing = match.missing + (entries.missing if checkpoint.lists_entries else [])
-    unexpected = [key for key in match.unexpected if key not in entries.saved] + entries.unexpected
+def require_names(match: KeyMatch, values: ValuesPlan, checkpoint: Checkpoint, live: LiveModel, strict: bool) -> None:
+    # Other writers and version 1 leave the module values out, so there a missing one gets only a warning.
+    missing = list(dict.fromkeys(match.missing + (values.missing if checkpoint.lists_module_values else [])))
+    unexpected = values.unexpected
     _require_matching_scales(match, missing, unexpected, checkpoint)
-    something_matches = bool(match.keys or entries.saved) or not checkpoint.weights.specs
+    something_matches = bool(match.keys or values.saved) or not checkpoint.weights.specs
     if something_matches and not (strict and (missing or unexpected)):
         return
     sides = {"missing": missing, "unexpected": unexpected}
@@ -54,20 +56,17 @@ def _require_matching_scales(
 
 
 def require_scales_for_new_weights(
-    match: KeyMatch, entries: EntriesPlan, pieces: Mapping[str, Piece], checkpoint: Checkpoint
+    keys: _Keys, values: ValuesPlan, weights: Mapping[str, Weight], checkpoint: Checkpoint
 ) -> None:
     """Files without a quantized weight's scales may only hold the weight that the model has already."""
-    weights = {
-        f"{entry.prefix}weight": entry
-        for entry in (entries.live[key] for key in entries.missing)
-        if not entry.local_key.endswith(module_state.EXTRA_STATE)
-    }
+    lacking = {key: values.places[key] for key in values.missing if not values.places[key].is_extra_state}
+    scales = {f"{key.removesuffix(place.local_key)}weight": place for key, place in lacking.items()}
     changing = []
-    for name in (name for name in weights if name in pieces and name in match.keys):
-        live = pieces[name]
-        if weights[name].local_key.startswith("weight.") or not live.data.is_floating_point():
+    for name in (name for name in scales if name in keys):
+        live = weights[name].piece
+        if scales[name].local_key.startswith("weight.") or not live.data.is_floating_point():
             stored = live._replace(data=torch.empty_like(live.data))
-            checkpoint.weights.read_into(match.keys[name][0], stored)
+            checkpoint.weights.read_into(keys[name][0], stored)
             if not torch.equal(as_bytes(stored.data), as_bytes(live.data)):
                 changing.append(name)
     if changing:
@@ -77,42 +76,37 @@ def require_scales_for_new_weights(
         )
 
 
-def buffers_to_replace(
-    match: KeyMatch, catalog: Catalog, live: LiveModel, checkpoint: Checkpoint
-) -> dict[str, list[TensorRef]]:
-    """The buffers that get a new tensor, by name. One changes its shape only if it is known to do that."""
-    cataloged_shapes = {} if checkpoint.catalog is None else {one.name: one.shape for one in checkpoint.catalog.buffers}
-    replaced = {}
-    for buffer in catalog.buffers:
-        if buffer.name not in match.keys:
-            continue
-        refs = [live.buffers[alias] for alias in buffer.aliases]
-        key = match.keys[buffer.name][0]
-        stored_shape = checkpoint.weights.specs[key].shape
-        was_resized = cataloged_shapes.get(key, stored_shape) != stored_shape
-        resizes = was_resized or refs[0].tensor.numel() == 0 or module_state.resizes_buffers(refs[0].module)
+def buffers_to_replace(keys: _Keys, weights: Mapping[str, Weight], checkpoint: Checkpoint) -> list[str]:
+    """The buffers that get a new tensor. One changes its shape only if it is known to do that."""
+    buffers = {name: weights[name] for name in keys if not weights[name].is_parameter}
+    saved_catalog = checkpoint.catalog if buffers else None
+    cataloged_shapes = {} if saved_catalog is None else {one.name: one.shape for one in saved_catalog.buffers}
+    replaced = []
+    for name, buffer in buffers.items():
+        stored_shape = checkpoint.weights.specs[keys[name][0]].shape
         if stored_shape == buffer.shape:
-            needs_new_tensor = any(_has_shared_elements(ref.tensor) for ref in refs)
+            needs_new_tensor = any(_has_shared_elements(ref.tensor) for ref in buffer.refs)
         else:
-            needs_new_tensor = resizes
+            was_resized = cataloged_shapes.get(keys[name][0], stored_shape) != stored_shape
+            is_empty = buffer.tensor.numel() == 0
+            needs_new_tensor = was_resized or is_empty or module_state.resizes_buffers(buffer.refs[0].module)
         if needs_new_tensor:
-            replaced[buffer.name] = refs
+            replaced.append(name)
     return replaced
 
 
 def require_tensors_fit(
-    match: KeyMatch, replaced: Collection[str], catalog: Catalog, live: LiveModel, checkpoint: Checkpoint
+    keys: _Keys, replaced: Collection[str], weights: Mapping[str, Weight], checkpoint: Checkpoint
 ) -> None:
     misfits = []
-    for name, keys in match.keys.items():
-        is_parameter = name in catalog
-        tensor = live.parameters[name].tensor if is_parameter else live.buffers[name].tensor
-        if is_parameter and _has_shared_elements(tensor):
+    for name, its_keys in keys.items():
+        weight = weights[name]
+        if weight.is_parameter and _has_shared_elements(weight.tensor):
             misfits.append(Problem(name, "its elements share memory, as after expand(); clone it"))
-        for key in keys:
+        for key in its_keys:
             stored = checkpoint.weights.specs[key]
-            wanted = TensorSpec(stored.shape if name in replaced else live.shape(tensor), tensor.dtype)
-            reason = _why_misfit(stored, wanted, is_parameter)
+            wanted = TensorSpec(stored.shape if name in replaced else weight.shape, weight.tensor.dtype)
+            reason = _why_misfit(stored, wanted, weight.is_parameter)
             if reason is not None:
                 misfits.append(Problem(key, reason))
     if misfits:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -16,19 +16,20 @@ from distgroups.base.errors import CheckpointError, ConfigError, warn
 from distgroups.base.text import bullets, name_list
 from distgroups.catalog import Catalog
 from distgroups.catalog.ties import forget_materialized
-from distgroups.checkpoint import adapters, group_options, module_entries
+from distgroups.checkpoint import group_options, load_values
 from distgroups.checkpoint.load_checks import check_values
-from distgroups.checkpoint.load_fit import require_scales_for_new_weights
 from distgroups.checkpoint.load_join import join_plans
 from distgroups.checkpoint.load_plan import (
     Destination,
     LoadPlan,
     plan_weights,
     with_optimizer,
+    with_own_copies,
     with_schedulers,
 )
 from distgroups.checkpoint.optimizer_restore import restore_state
 from distgroups.checkpoint.progress import Progress
+from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
 from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan
@@ -63,15 +64,6 @@ class LoadResult:
     dropped: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Target(NamedTuple):
-    """What a load fills."""
-
-    plan_or_catalog: Catalog | Plan
-    model: nn.Module
-    optimizer: Any = None
-    scheduler: Any = None
 
 
 def load(
@@ -111,12 +103,12 @@ def load(
     ranks = open_ranks("load", layout.group, timeout)
     with contextlib.ExitStack() as open_files:
         checkpoint = _open_one_save(path, optimizer is not None, open_files, ranks)
-        target = Target(catalog, model, optimizer, scheduler)
-        return apply_load(check_load(target, checkpoint, layout, ranks, strict, options, check_digests), ranks)
+        job = Job(catalog, model, optimizer, scheduler)
+        return apply_load(check_load(job, checkpoint, layout, ranks, strict, options, check_digests), ranks)
 
 
 def check_load(
-    target: Target,
+    job: Job,
     checkpoint: Checkpoint,
     layout: Layout,
     ranks: Ranks,
@@ -125,15 +117,13 @@ def check_load(
     check_digests: bool = True,
 ) -> LoadPlan:
     """Collective. The first half of `load`, which changes nothing."""
-    catalog, model, optimizer, scheduler = target
     with ranks.fail_at_next_collective(long_running=True):
         if options not in get_args(group_options.Winner):
             raise ConfigError(f'options is "auto", "checkpoint" or "optimizer", not {options!r}.')
-        destination = Destination.of(catalog, model, optimizer, layout, ranks, checkpoint.weights.specs)
-        plan = plan_weights(destination, checkpoint, strict)
-        require_scales_for_new_weights(plan.match, plan.entries, destination.pieces, plan.checkpoint)
-        plan = with_schedulers(plan, scheduler, restores_options=optimizer is not None)
-        if optimizer is not None:
+        destination = Destination.of(job, layout, ranks, checkpoint.weights.specs)
+        plan = plan_weights(destination, checkpoint, strict, ranks)
+        plan = with_schedulers(with_own_copies(plan, ranks), restores_options=job.optimizer is not None)
+        if job.optimizer is not None:
             plan = with_optimizer(plan, options)
     return _check(plan, check_digests, ranks)
 
@@ -158,9 +148,9 @@ def update(
     ranks = open_ranks("update", layout.group, timeout)
     with ranks.fail_at_next_collective(long_running=True):
         keys = tensors.keys() if isinstance(tensors, Mapping) else ()
-        destination = Destination.of(catalog, model, None, layout, ranks, keys)
-        source = Source.given(tensors, targets=[piece.data for piece in destination.pieces.values()])
-        plan = plan_weights(destination, Checkpoint.of(source), strict)
+        destination = Destination.of(Job(catalog, model), layout, ranks, keys)
+        source = Source.given(tensors, targets=[weight.piece.data for weight in destination.state.weights.values()])
+        plan = plan_weights(destination, Checkpoint.of(source), strict, ranks)
     return apply_load(_check(plan, True, ranks), ranks)
 
 
@@ -181,39 +171,46 @@ def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.Exi
 
 
 def _check(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> LoadPlan:
-    plan = join_plans(plan, ranks)
-    ranks.require_same([plan.describe(), bool(check_digests)])
+    plan = join_plans(plan, bool(check_digests), ranks)
     check_values(plan, check_digests, ranks)
     return plan
 
 
 def apply_load(plan: LoadPlan, ranks: Ranks) -> LoadResult:
     """Collective. The second half of `load`."""
-    if plan.entry_keys:
-        _try_entries(plan, ranks)
+    state, view, _ = plan.destination
+    if plan.value_names:
+        _try_values(plan, ranks)
     with ranks.fail_together(long_running=True):
         _apply(plan, ranks)
-        ignored_entries = module_entries.ignored_entries(plan.entries, plan.checkpoint, plan.destination.live)
-    plan.destination.live.gather_again(frozenset(ranks.members))
+        outcome = load_values.ask_modules(plan.values, state, view)
+    state.live.gather_again(frozenset(ranks.members))
     result = _result(plan)
     if ranks.is_first:
-        _warn_of_surprises(plan, result, ignored_entries)
+        _warn_of_surprises(plan, result, outcome.changed + outcome.not_taken, ranks)
     return result
 
 
-def _try_entries(plan: LoadPlan, ranks: Ranks) -> None:
+def _try_values(plan: LoadPlan, ranks: Ranks) -> None:
     """A module may refuse its extra state, so it is offered that before any weight changes.
 
     It gets it again after the weights, which is when `load_state_dict` would give it.
     """
-    with module_entries.undone_on_error(plan.entries), ranks.fail_together(long_running=True):
-        module_entries.restore_entries(plan.entries, plan.checkpoint)
+    state, view, _ = plan.destination
+    with load_values.undone_on_error(plan.values), ranks.fail_together(long_running=True):
+        load_values.restore_values(plan.values)
+        not_taken = load_values.ask_modules(plan.values, state, view).not_taken if plan.values.late else []
+        if not_taken and plan.is_strict:
+            raise CheckpointError(
+                f"The names in {plan.checkpoint.title} do not fit the model:"
+                f"{bullets([f'unexpected: {name_list(not_taken)}'])}Pass strict=False to load the rest."
+            )
 
 
 @torch.no_grad()
 def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     """Nothing that can be foreseen fails from here on."""
-    plan.destination.live.free_gathered()
+    plan.destination.state.live.free_gathered()
     total = sum(one.target.data.nbytes for one in plan.copies) + sum(one.stored.nbytes for one in plan.state_reads)
     progress = Progress(f"loading {plan.checkpoint.title}", total, ranks.is_first)
 
@@ -224,13 +221,13 @@ def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     for copy in plan.copies:
         read_into(copy.source, copy.key, copy.target)
     fields_by_name = {}
-    if plan.state is not None and plan.checkpoint.optimizer_state is not None:
-        fields_by_name = restore_state(plan.state, functools.partial(read_into, plan.checkpoint.optimizer_state))
+    if plan.optimizer is not None and plan.checkpoint.optimizer_state is not None:
+        fields_by_name = restore_state(plan.optimizer, functools.partial(read_into, plan.checkpoint.optimizer_state))
     for replacement in plan.replacements:
-        buffer = plan.checkpoint.weights.read(replacement.key).to(replacement.refs[0].tensor)
+        buffer = replacement.source.read(replacement.key).to(replacement.refs[0].tensor)
         for ref in replacement.refs:
             setattr(ref.module, ref.attribute, buffer)
-    module_entries.restore_entries(plan.entries, plan.checkpoint)
+    load_values.restore_values(plan.values)
     _mark_as_initialized(plan)
 
     for schedule_update in plan.schedule_updates:
@@ -239,14 +236,17 @@ def _apply(plan: LoadPlan, ranks: Ranks) -> None:
         group_update.apply()
     for schedule_update in plan.schedule_updates:
         schedule_update.report_current_rates()
-    for additions_update in () if plan.state is None else plan.state.additions:  # last, as it replaces the groups
+    for additions_update in (
+        () if plan.optimizer is None else plan.optimizer.additions
+    ):  # last, as it replaces the groups
         additions_update.apply(fields_by_name)
 
 
 def _mark_as_initialized(plan: LoadPlan) -> None:
-    live = plan.destination.live
+    state = plan.destination.state
+    live = state.live
     refs = live.parameters | live.buffers
-    incomplete = {refs[name].module for name in plan.destination.tensors if name not in plan.match.keys}
+    incomplete = {weight.refs[0].module for name, weight in state.weights.items() if name not in plan.match.keys}
     incomplete |= {ref.module for ref in live.buffers.values() if not ref.persistent}
     for module in {ref.module for ref in refs.values()} - incomplete:
         forget_materialized(module)
@@ -257,32 +257,36 @@ def _result(plan: LoadPlan) -> LoadResult:
     return LoadResult(
         missing=tuple(plan.missing),
         unexpected=tuple(plan.unexpected),
-        fresh=() if plan.state is None else tuple(plan.state.fresh),
-        dropped=() if plan.state is None else tuple(plan.state.dropped),
+        fresh=() if plan.optimizer is None else tuple(plan.optimizer.fresh),
+        dropped=() if plan.optimizer is None else tuple(plan.optimizer.dropped),
         options=tuple(plan.option_notes),
         extra={} if manifest is None else manifest.extra,
     )
 
 
-def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_entries: list[str]) -> None:
-    if ignored_entries:
+def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[str], ranks: Ranks) -> None:
+    if ignored_values:
         warn(
             f"After loading {plan.checkpoint.title}, the model's state dict has other values of "
-            f"{name_list(ignored_entries)}. "
+            f"{name_list(ignored_values)}. "
             "If their modules need them, they must read them in set_extra_state or _load_from_state_dict."
         )
-    adapters.warn_of_other_scaling(plan.checkpoint, plan.destination.live)
-    left_as_they_were = module_entries.missing_beside(plan.entries, plan.match.keys)
+    left_as_they_were = load_values.missing_beside(plan.values, plan.match.keys)
     if left_as_they_were:
         warn(f"{plan.checkpoint.title} lacks {name_list(left_as_they_were)}, so they stay as they were.")
-    for update in () if plan.state is None else plan.state.additions:
+    for update in () if plan.optimizer is None else plan.optimizer.additions:
         if update.is_missing:
             warn(f"{plan.checkpoint.title} lacks what the state_dict() of {update.title} adds, so that starts afresh.")
     manifest = plan.checkpoint.manifest
-    if plan.state is not None and manifest is not None and manifest.schedulers and not plan.schedule_updates:
+    if plan.optimizer is not None and manifest is not None and manifest.schedulers and not plan.schedule_updates:
         warn(
             f"{plan.checkpoint.title} was saved with a scheduler, and load was given none. "
             "Pass scheduler=, or the schedule starts again from step 0."
+        )
+    if manifest is not None and manifest.own_files and len(manifest.own_files) != ranks.size:
+        warn(
+            f"{plan.checkpoint.title} was saved by {len(manifest.own_files)} ranks, which had buffers or extra state "
+            "of their own. On another number of ranks, all get the lowest rank's."
         )
     if result.options:
         warn(

@@ -198,30 +198,28 @@ class SealedRecord(Record):
             raise damaged_manifest(path, error) from error
 
 
-class Manifest(SealedRecord):
+class Description(Record):
+    """What a manifest says of the job that was saved, wherever the tensors are."""
+
     version: Literal[1, 2, 3]
-    id: Annotated[str, pydantic.Field(pattern=f"^{SAVE_ID.pattern}$")]
-    files: list[str]  # the weights
-    configs: dict[str, str]  # the SHA-256 of each config file that this save wrote
     catalog: dict[str, Any]  # `Catalog.to_json()`
     plan: SavedPlan | None
-    digests: dict[str, str]
     trainable_only: bool
     subgroup: list[int] | None = None  # the ranks that saved, unless all did
     optimizer: SavedOptimizer | None
-    optimizer_files: list[str]
-    optimizer_digests: dict[str, str]
     schedulers: list[SavedScheduler]
-    extra: Any  # the file has a dict if that is plain JSON, and otherwise a list with the encoded dict
-    # Version 1 has none of the rest.
-    entries: dict[str, Any] = {}  # the state dict's further entries, encoded
-    entries_left_out: list[str] = []  # on purpose, or with a warning
+    extra: Any  # from version 3 the file has it encoded
+    # From version 2.
+    entries: dict[str, Any] = {}  # the module values, encoded
+    entries_left_out: list[str] = []
     converted_from: str | None = None  # the kind of checkpoint, if another tool wrote that and chose the names
     is_joined: bool = False  # whether ranks held different experts or stages, so that none had the whole catalog
-    nan_keys: list[str] = []  # the tensors that hold a NaN
-    tilings: dict[str, SavedTiling] = {}  # by name, the tensors that are stored in transformers' original format
-    adapter_names: dict[str, str] = {}  # for each key of the file that was written for PEFT, the model's name
-    adapter_config: str | None = None  # the SHA-256 of that file's config
+    # From version 3.
+    adapter_scaling: dict[str, dict[str, Any]] = {}  # by the name of each of PEFT's adapters
+
+    def described(self) -> dict[str, Any]:
+        """These fields, for a new manifest."""
+        return {name: getattr(self, name) for name in Description.model_fields}
 
     @pydantic.field_validator("extra")
     @classmethod
@@ -232,6 +230,22 @@ class Manifest(SealedRecord):
     @pydantic.field_serializer("extra")
     def _encode_extra(self, extra: Any) -> Any:
         return extra if values.is_plain_json(extra) else [values.encode(dict(extra))]
+
+
+class Manifest(SealedRecord, Description):
+    id: Annotated[str, pydantic.Field(pattern=f"^{SAVE_ID.pattern}$")]
+    files: list[str]  # the weights
+    configs: dict[str, str]  # the SHA-256 of each config file that this save wrote
+    digests: dict[str, str]
+    optimizer_files: list[str]
+    optimizer_digests: dict[str, str]
+    # From version 2.
+    nan_keys: list[str] = []  # the tensors that hold a NaN
+    tilings: dict[str, SavedTiling] = {}  # by name, the tensors that are stored in transformers' original format
+    adapter_names: dict[str, str] = {}  # for each key of the file that was written for PEFT, the model's name
+    adapter_config: str | None = None  # the SHA-256 of that file's config
+    # From version 3. If any rank wrote a file of its own: for each rank, the SHA-256 of its record there.
+    own_files: list[str | None] = []
 
     @property
     def digest_version(self) -> int:

@@ -60,6 +60,11 @@ def staged_file(save_id: str, name: str) -> str:
     return f"{staging_folder(save_id)}/{name}{PARTIAL}"
 
 
+def unfinished_mark(save_id: str) -> str:
+    """An empty file. It shows a save's folder, also on an object store, until the manifest is there."""
+    return f"{save_folder(save_id)}/unfinished"
+
+
 def manifest_file(save_id: str) -> str:
     return f"{save_folder(save_id)}/manifest.json"
 

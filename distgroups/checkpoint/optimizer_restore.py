@@ -71,7 +71,6 @@ class StatePlan:
     fresh: list[str]  # in the optimizer, with no saved state
     dropped: list[str]  # with saved state, and in the optimizer no longer
     additions: list[AdditionsUpdate]
-    lagging: Sequence[str] = ()
 
 
 def plan_state(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from distgroups.backends.optimizers.kinds import OptimizerKind
 from distgroups.backends.suitability import steps_whole_tensor
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
-from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import state_fields
 from distgroups.checkpoint.manifest import (
     ElementwiseField,
@@ -28,10 +26,10 @@ from distgroups.checkpoint.manifest import (
     StateField,
     WholeField,
 )
-from distgroups.checkpoint.model_state import ShardedItem
 from distgroups.checkpoint.saved_options import describe_options
+from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.tensor_files import TensorSpec
-from distgroups.sharding.pieces import Piece, dtype_name
+from distgroups.sharding.pieces import Piece, Shape, dtype_name
 from distgroups.sharding.ranks import Ranks
 
 MASTER = "master"
@@ -130,48 +128,40 @@ def _saved_options(optimizer: OptimizerAdapter, group_index: int) -> dict[str, A
     return options
 
 
-def gather_state(catalog: Catalog, params: Sequence[NamedParam], ranks: Ranks) -> dict[str, ParamState]:
-    """What state each parameter has. Collective: FSDP1 creates none where a shard is empty, so no rank knows it all.
+class DescribedState(NamedTuple):
+    """One parameter's state, as far as this rank has it."""
 
-    The rank that has a parameter's first element describes it. Most descriptions are alike, so each
-    travels once, with the numbers that its parameters have in the whole model's `catalog`.
-    """
-    with ranks.fail_at_next_collective():
-        require_readable_moments(params)
-        numbers_by_state = _describe_own_state(catalog, params, ranks)
-    states = {}
-    for text, numbers in ranks.reduce(numbers_by_state, _merge_descriptions).items():
-        states.update(dict.fromkeys(numbers, ParamState.model_validate(json.loads(text))))
-    return {catalog.entries[number].name: states[number] for number in sorted(states)}
+    items: list[ShardedItem]
+    record: ParamState | None  # only on the lowest rank that has the parameter's first element
 
 
-def _merge_descriptions(received: dict[int, dict[str, list[int]]]) -> dict[str, list[int]]:
-    merged: dict[str, list[int]] = defaultdict(list)
-    for numbers_by_state in received.values():
-        for text, numbers in numbers_by_state.items():
-            merged[text] += numbers
-    return merged
-
-
-def _describe_own_state(catalog: Catalog, params: Sequence[NamedParam], ranks: Ranks) -> dict[str, list[int]]:
+def describe_states(
+    params: Sequence[NamedParam], shapes: Mapping[str, Shape], ranks: Ranks
+) -> dict[str, DescribedState]:
+    """By name. Every rank of a mesh must ask, since state made from a Partial gradient has yet to be summed."""
+    described = {}
     immovable = []
-    numbers_by_state = defaultdict(list)
-    numbers = {entry.name: number for number, entry in enumerate(catalog)}
     for param in params:
-        piece = param.for_state.stepped_piece()
-        has_first_element = piece.region.numel > 0 and piece.region.start == 0
-        if not (has_first_element and ranks.is_first_replica(piece.replicas)):
-            continue
+        stepped = param.for_state.stepped_piece()
+        # A shard that is empty has no state under FSDP1, and under ZeRO only that of its neighbours.
+        state = param.state if stepped.region.numel or is_dtensor(param.for_state.stepped) else {}
         fields = {}
-        for field, value in param.state.items():
-            described = _describe_field(param, field, value)
-            if described is None:
+        items = _master_items(param, shapes[param.name])
+        for field, value in state.items():
+            its_field = _describe_field(param, field, value)
+            if its_field is None:
                 immovable.append(Problem(param.name, f"{field} of {type(param.delegate).__name__}"))
-            else:
-                fields[field] = described
-        dtype = param.held.stepped.dtype
-        state = ParamState(dtype=dtype_name(dtype), master=dtype != param.held.param.dtype, fields=fields)
-        numbers_by_state[json.dumps(state.model_dump())].append(numbers[param.name])
+                continue
+            fields[field] = its_field
+            if isinstance(its_field, ElementwiseField | WholeField):
+                shape = tuple(value.shape) if isinstance(its_field, WholeField) else shapes[param.name]
+                piece = piece_of(param, value, its_field)
+                if stepped.region.numel:
+                    items.append(ShardedItem(state_key(param.name, field), TensorSpec(shape, value.dtype), piece))
+        is_first = stepped.region.numel and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
+        dtype = dtype_name(param.held.stepped.dtype)
+        record = ParamState(dtype=dtype, master=_stores_master(param), fields=fields) if is_first else None
+        described[param.name] = DescribedState(items, record)
     if immovable:
         raise CheckpointError(
             "This optimizer state is neither one value for each element nor one for the tensor, "
@@ -179,7 +169,19 @@ def _describe_own_state(catalog: Catalog, params: Sequence[NamedParam], ranks: R
             "Save without optimizer=, and use the backend's own checkpoint for it. "
             "With a WholeTensorOptimizer, tensors of any shape do move, also in lists and dicts. Other objects do not."
         )
-    return numbers_by_state
+    return described
+
+
+def _stores_master(param: NamedParam) -> bool:
+    """One of the parameter's own dtype has the weight's values."""
+    return param.held.stepped.dtype != param.held.param.dtype
+
+
+def _master_items(param: NamedParam, shape: Shape) -> list[ShardedItem]:
+    piece = param.held.stepped_piece() if _stores_master(param) else None
+    if piece is None or not piece.region.numel:
+        return []
+    return [ShardedItem(state_key(param.name, MASTER), TensorSpec(shape, param.held.stepped.dtype), piece)]
 
 
 def _describe_field(param: NamedParam, field: Any, value: Any) -> StateField | None:
@@ -209,43 +211,6 @@ def _describe_tensor(param: NamedParam, field: str, value: torch.Tensor) -> Stat
 def dim_order(tensor: torch.Tensor) -> list[int] | None:
     """None for a contiguous tensor, and for one that is sharded."""
     return None if is_dtensor(tensor) or tensor.is_contiguous() else list(tensor.dim_order())
-
-
-def state_items(
-    catalog: Catalog, params: Sequence[NamedParam], states: Mapping[str, ParamState], ranks: Ranks
-) -> Iterator[ShardedItem]:
-    """The tensors of the optimizer files. Only the rank that will write a piece has one here."""
-    own = {param.name: param for param in params}
-    for name, state in states.items():
-        shape = catalog[name].shape
-        param = own.get(name)
-        if state.master:
-            spec = TensorSpec(shape, getattr(torch, state.dtype))
-            yield ShardedItem(state_key(name, MASTER), spec, None if param is None else _to_write(param.held, ranks))
-        is_writer = param is not None and _to_write(param.for_state, ranks) is not None
-        for field, described in state.fields.items():
-            if isinstance(described, ScalarField | NestedField):
-                continue
-            its_shape = tuple(described.shape) if isinstance(described, WholeField) else shape
-            spec = TensorSpec(its_shape, getattr(torch, described.dtype))
-            piece = None
-            # Every rank of a mesh must ask, since state that was made from a Partial gradient has yet to be summed.
-            if param is not None and (is_writer or is_dtensor(param.state.get(field))):
-                piece = state_piece(param, field, described)
-            yield ShardedItem(state_key(name, field), spec, piece if is_writer else None)
-
-
-def _to_write(held: OptimizerParam, ranks: Ranks) -> Piece | None:
-    piece = held.stepped_piece()
-    return piece if piece.region.numel > 0 and ranks.is_first_replica(piece.replicas) else None
-
-
-def state_piece(param: NamedParam, field: str, described: ElementwiseField | WholeField) -> Piece:
-    """This rank's piece of one of a parameter's live state tensors."""
-    state = param.state
-    if field not in state:
-        raise CheckpointError(f"{param.name} has {field} on some ranks only. Step the optimizer on every rank.")
-    return piece_of(param, state[field], described)
 
 
 def piece_of(param: NamedParam, tensor: torch.Tensor, described: ElementwiseField | WholeField) -> Piece:

@@ -12,7 +12,7 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import bullets, by_reason
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint.keys import alias_finder
-from distgroups.checkpoint.model_state import ShardedItem
+from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Shape

@@ -8,15 +8,15 @@ from distgroups.backends import LiveModel, peft_models, transformers_models
 from distgroups.base.errors import CheckpointError
 from distgroups.catalog import Catalog
 from distgroups.checkpoint import adapters, original_format
-from distgroups.checkpoint.global_names import RANK_PREFIX
-from distgroups.checkpoint.global_view import GlobalView
+from distgroups.checkpoint.split.global_names import RANK_PREFIX
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.tilings import restore_tilings
 
 
-def as_model_has_it(checkpoint: Checkpoint, global_view: GlobalView, live: LiveModel) -> Checkpoint:
+def as_model_has_it(
+    checkpoint: Checkpoint, catalog: Catalog, live: LiveModel, is_whole_model: bool = True
+) -> Checkpoint:
     """A checkpoint of ours needs nothing: its manifest says how it is stored. Weights that were converted alone may."""
-    catalog = global_view.whole
     manifest = checkpoint.manifest
     if manifest is not None and manifest.converted_from is not None and manifest.trainable_only:
         # The source did not list what it left out, so the model has to say.
@@ -25,12 +25,12 @@ def as_model_has_it(checkpoint: Checkpoint, global_view: GlobalView, live: LiveM
     has_models_names = manifest is not None and (manifest.converted_from is None or manifest.optimizer is not None)
     if has_models_names or _is_plain_update(checkpoint, catalog):
         return checkpoint
-    if checkpoint.is_adapter and global_view.is_split:
+    if checkpoint.is_adapter and not is_whole_model:
         raise CheckpointError(
             f"{checkpoint.title} is under PEFT's keys, which only a whole model can tell. "
             "Load it into one, and write that with distgroups.save."
         )
-    if peft_models.is_peft_model(live) and not global_view.is_split:
+    if is_whole_model and peft_models.is_peft_model(live):
         return adapters.as_active_adapter(checkpoint, catalog, live)
     tilings = original_format.plan_reading(catalog, live, checkpoint.weights, transformers_models.base_prefix(live))
     return Checkpoint.of(checkpoint.weights.retiled(tilings)) if tilings else checkpoint

@@ -12,6 +12,7 @@ even if it has just checked its claim.
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,13 +28,14 @@ from distgroups.checkpoint.saved_folder import read_manifest, writer_of
 from distgroups.checkpoint.storage import Storage
 
 
-class Staging(NamedTuple):
-    """A save that has begun. It is JSON, so that the first rank can tell the others."""
+class ClaimedNames(NamedTuple):
+    """What a save that has begun may write. It is JSON, so that the first rank can tell the others."""
 
     save_id: str
-    weight_names: list[str]  # the names that they will have after the commit
-    staged_files: list[str]  # where the tensor files are until then: the weights, and then the optimizer's
-    staged_adapter: str | None = None  # where the weights for PEFT are until then, if they are to be written
+    weight_names: list[str]  # the names that the weight files will have after the commit
+    staged_weights: list[str]  # where they are until then
+    configs: dict[str, str]  # the SHA-256 of each config file
+    adapter_config: str | None  # that of PEFT's, if its files are to be written
 
 
 class Replacement:
@@ -48,48 +50,46 @@ class Replacement:
         self._cleaner: SaveCleaner | None = None  # once it has begun
         self.takeover: TakenOverError | None = None  # after `abort`, if a later job is why this save has failed
 
-    def begin(self, manifest: Manifest, configs: Mapping[str, str]) -> Staging:
-        """Store the manifest and the config files' texts, or refuse with a `CheckpointError`.
+    def begin(
+        self, weight_file_count: int, configs: Mapping[str, str], adapter_config: str | None, subgroup: list[int] | None
+    ) -> ClaimedNames:
+        """Take the folder over and stage the config files' texts, or refuse with a `CheckpointError`.
 
-        It may change the manifest's `files` and `configs`, and leave out the adapter whose config is among `configs`,
-        to keep clear of what the folder already holds.
+        It keeps clear of what the folder already holds, by other names or by leaving a config or the adapter out.
         """
         storage = self._storage
+        save_id = secrets.token_hex(6)
         self._claim.take()
         earlier = saves_in(storage)
-        self._cleaner = SaveCleaner(storage, self._claim, manifest.id)
+        self._cleaner = SaveCleaner(storage, self._claim, save_id)
         self._cleaner.stop_earlier_saves(earlier)
         self._refuse_foreign_weights()
-        self._refuse_other_stage(earlier, manifest.subgroup)
-        config_hashes = self._claim_configs(
-            earlier, {name: configs[name] for name in configs.keys() - {ADAPTER_CONFIG}}
-        )
-        manifest = self._claim_adapter(earlier, manifest, configs.get(ADAPTER_CONFIG))
-        storage.subfolder(names.staging_folder(manifest.id)).make_folder()
+        self._refuse_other_stage(earlier, subgroup)
+        config_hashes = self._claim_configs(earlier, configs)
+        texts = {name: configs[name] for name in config_hashes}
+        adapter_hash = None
+        if adapter_config is not None and self._may_write_adapter(earlier):
+            texts[ADAPTER_CONFIG] = adapter_config
+            adapter_hash = sha256(adapter_config.encode())
+        storage.subfolder(names.staging_folder(save_id)).make_folder()
         self._cleaner.remove_other_saves()
 
-        manifest = manifest.model_copy(update={"files": self._claim_files(manifest), "configs": config_hashes})
-        save_folder = names.save_folder(manifest.id)
-        storage.write_bytes(names.manifest_file(manifest.id), manifest.to_bytes())
-        for name in config_hashes:
-            storage.write_bytes(names.staged_file(manifest.id, name), configs[name].encode())
-        staged_weights = [
-            names.staged_file(manifest.id, name) if storage.can_rename else name for name in manifest.files
-        ]
-        optimizer_files = [f"{save_folder}/{name}" for name in manifest.optimizer_files]
-        staged_adapter = None
-        if manifest.adapter_config is not None:
-            storage.write_bytes(names.staged_file(manifest.id, ADAPTER_CONFIG), configs[ADAPTER_CONFIG].encode())
-            staged_adapter = names.staged_file(manifest.id, ADAPTER_WEIGHTS)
-        return Staging(manifest.id, manifest.files, staged_weights + optimizer_files, staged_adapter)
+        storage.write_bytes(names.unfinished_mark(save_id), b"")
+        for name, text in texts.items():
+            storage.write_bytes(names.staged_file(save_id, name), text.encode())
+        weight_names = self._claim_files(names.weight_files(weight_file_count), save_id)
+        staged_weights = [names.staged_file(save_id, name) if storage.can_rename else name for name in weight_names]
+        return ClaimedNames(save_id, weight_names, staged_weights, config_hashes, adapter_hash)
 
-    def commit(self, staging: Staging, index: str | None) -> None:
+    def commit(self, manifest: Manifest, index: str | None) -> None:
         """Switch to the new save, and remove the old one. All weight names but `model.safetensors` need an `index`."""
         storage = self._storage
-        save_id = staging.save_id
+        save_id, configs = manifest.id, manifest.configs
         cleaner = self._cleaner
         assert cleaner is not None, "commit comes after begin"
-        configs = read_manifest(storage, save_id).configs
+        storage.write_bytes(names.manifest_file(save_id), manifest.to_bytes())
+        read_manifest(storage, save_id)  # it must read back too
+        storage.remove([names.unfinished_mark(save_id)])
         replaced_configs = [name for name in configs if storage.exists(name)]
         entry = WEIGHTS
         if index is not None:
@@ -99,7 +99,7 @@ class Replacement:
         self._claim.require_held()
 
         # First everything that hides no file of the previous save.
-        staged_weights = staging.weight_names if storage.can_rename else []
+        staged_weights = manifest.files if storage.can_rename else []
         for name in [*staged_weights, *configs]:
             if name != entry and name not in replaced_configs:
                 self._publish(save_id, name)
@@ -116,7 +116,7 @@ class Replacement:
         try:
             for name in replaced_configs:
                 self._publish(save_id, name)
-            if staging.staged_adapter is not None:
+            if manifest.adapter_config is not None:
                 for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
                     storage.sync()  # so that a power cut keeps the order too
                     self._publish(save_id, name)
@@ -188,22 +188,19 @@ class Replacement:
                 claimed[name] = new_hash
         return claimed
 
-    def _claim_adapter(self, earlier: Saves, manifest: Manifest, config: str | None) -> Manifest:
+    def _may_write_adapter(self, earlier: Saves) -> bool:
         """PEFT's files are written together or not at all."""
-        if config is None:
-            return manifest
         foreign = find_adapter_files(self._storage, earlier).foreign
         if foreign:
             warn(
                 f"{self._storage.path()} has {listing(foreign)}, which distgroups did not write and leaves as they "
                 "are. So PEFT will not find this save's adapter there. Move them, or save to another folder."
             )
-            return manifest
-        return manifest.model_copy(update={"adapter_config": sha256(config.encode())})
+        return not foreign
 
-    def _claim_files(self, manifest: Manifest) -> list[str]:
+    def _claim_files(self, usual_names: list[str], save_id: str) -> list[str]:
         """The new files must not hide the previous save's before the switch, so they may need the id as a suffix."""
-        are_free = self._storage.list_files().keys().isdisjoint(manifest.files)
-        if self._storage.can_rename and (manifest.files == [WEIGHTS] or are_free):
-            return manifest.files
-        return names.with_save_id(manifest.files, manifest.id)
+        are_free = self._storage.list_files().keys().isdisjoint(usual_names)
+        if self._storage.can_rename and (usual_names == [WEIGHTS] or are_free):
+            return usual_names
+        return names.with_save_id(usual_names, save_id)

@@ -11,6 +11,7 @@ from distgroups.checkpoint import names
 from distgroups.checkpoint.adapter_files import find_adapter_files
 from distgroups.checkpoint.claims import Claim
 from distgroups.checkpoint.manifest import SAVE_ID, Manifest, NewerFormatError
+from distgroups.checkpoint.running.run_manifest import RANK_FILE
 from distgroups.checkpoint.saved_folder import current_save_id, entry_file, read_manifest, writer_of
 from distgroups.checkpoint.storage import PARTIAL, Storage
 from distgroups.sharding.heartbeat import beat
@@ -130,6 +131,7 @@ class SaveCleaner:
         self.remove_staged(save_id)
         folder = self._storage.subfolder(names.save_folder(save_id))
         files = folder.list_files()
-        folder.remove([name for name in files if name.endswith(PARTIAL) or names.OPTIMIZER_FILE.fullmatch(name)])
-        self._storage.remove([names.manifest_file(save_id)])
+        tensor_files = [name for name in files if names.OPTIMIZER_FILE.fullmatch(name) or RANK_FILE.fullmatch(name)]
+        folder.remove([*tensor_files, *(name for name in files if name.endswith(PARTIAL))])
+        self._storage.remove([names.manifest_file(save_id), names.unfinished_mark(save_id)])
         folder.remove_folder()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import pydantic
 import torch
 
+from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint import names
 from distgroups.checkpoint.format.dtypes import DTYPE_CODES
 from distgroups.checkpoint.saved_folder import HEADER_LENGTH_BYTES, read_header_text
@@ -28,6 +29,10 @@ class TensorSpec(NamedTuple):
 
     shape: Shape
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
+        return cls(tuple(tensor.shape), tensor.dtype)
 
     @property
     def numel(self) -> int:
@@ -65,6 +70,12 @@ class _HeaderEntry(pydantic.BaseModel):
 
 
 _HEADER_ENTRIES = pydantic.TypeAdapter(dict[str, _HeaderEntry])
+
+
+def require_storable(specs: Mapping[str, TensorSpec]) -> None:
+    for key, spec in specs.items():
+        if spec.dtype not in DTYPE_CODES:
+            raise CheckpointError(f"{key} is {spec.dtype}, which safetensors cannot store. Cast it first.")
 
 
 def lay_out(specs: Mapping[str, TensorSpec], save_id: str) -> FileLayout:

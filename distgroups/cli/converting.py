@@ -32,7 +32,7 @@ def convert(
 
 
 def _as_json(conversion: Conversion) -> dict[str, object]:
-    manifest = conversion.manifest
+    manifest = conversion.description
     groups = [] if manifest.optimizer is None else manifest.optimizer.groups
     return {
         "source": conversion.kind,
@@ -46,7 +46,7 @@ def _as_json(conversion: Conversion) -> dict[str, object]:
 
 
 def _print_summary(conversion: Conversion, destination: str) -> None:
-    manifest = conversion.manifest
+    manifest = conversion.description
     print(f"Wrote {text.byte_size(conversion.nbytes)} to {destination}, from a checkpoint of {conversion.kind}.")
     print(f"Weights: {len(conversion.weights)} tensors")
     if manifest.optimizer is None:

@@ -21,6 +21,7 @@ from distgroups.checkpoint import loading
 from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS, Request
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.positions import NameGroups, trainers_groups
+from distgroups.checkpoint.state.job import Job
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.trainer_files import Format
@@ -161,12 +162,12 @@ class Resumer:
         """Collective. False if the state is left to Trainer, which is right where the groups are as they were."""
         trainer, ranks = self._trainer, self._ranks()
         request = Request(model=trainer.model_wrapped, catalog=self._plan.catalog, members=groups)
-        target = loading.Target(self._plan, trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler)
+        job = Job(self._plan, trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler)
         with contextlib.ExitStack() as open_files:
             try:
                 with ranks.fail_together(long_running=True):
                     theirs = open_files.enter_context(open_foreign(folder, request))
-                plan = loading.check_load(target, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
+                plan = loading.check_load(job, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
             except DamagedCheckpointError:
                 raise
             except CheckpointError as error:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from distgroups.base.errors import BackendError, ConfigError, missing_extra
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.config.files import ACCELERATE_FILE, render
 from distgroups.config.targets import Backend
 from distgroups.rehearsal import causes, half_tolerances, tolerances

@@ -73,14 +73,7 @@ def _is_index_and_count(part: Any) -> bool:
     return 0 <= index < count
 
 
-def resolve_layout(layout: Layout | None, **keywords: Any) -> Layout:
-    """The layout of one call, which may also have been given some of its fields as keywords."""
-    if layout is None:
-        layout = Layout()
-    if not isinstance(layout, Layout):
+def resolve_layout(layout: Layout | None) -> Layout:
+    if not isinstance(layout, Layout | None):
         raise ConfigError(f"layout must be a distgroups.Layout, not a {type(layout).__name__}.")
-    given = {name: value for name, value in keywords.items() if value is not None}
-    for name, value in given.items():
-        if getattr(layout, name) not in (getattr(Layout(), name), value):
-            raise ConfigError(f"{name}= and layout.{name} differ. Give it in the layout alone.")
-    return dataclasses.replace(layout, **given)
+    return layout or Layout()

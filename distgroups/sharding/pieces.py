@@ -150,6 +150,11 @@ def _first_equal(ranks: frozenset[int]) -> frozenset[int]:
 
 
 @functools.lru_cache(maxsize=256)
+def common_ranks(first: frozenset[int], second: frozenset[int]) -> frozenset[int]:
+    return rank_set(first & second)
+
+
+@functools.lru_cache(maxsize=256)
 def first_replica(replicas: Replicas, among: frozenset[int]) -> int:
     """The lowest of the replicas. Its copy is the one that is saved, or counted in a sum."""
     return min(among if replicas is None else among & replicas)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
-import copy
 import functools
 import json
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -45,14 +47,16 @@ class Ranks:
     Each collective here is one exchange through the store, except `all_reduce_sum`.
     """
 
-    def __init__(self, operation: str, process_group: dist.ProcessGroup | None, timeout: float) -> None:
+    def __init__(
+        self, operation: str, process_group: dist.ProcessGroup | None, timeout: float, is_alone: bool = False
+    ) -> None:
         require_timeout(timeout)
         self.operation = operation
         self.timeout = timeout
         self.rank = this_rank()
-        self.members = [0]
+        self.members = [self.rank]
         self._process_group: Any = process_group
-        if dist.is_initialized():
+        if dist.is_initialized() and not is_alone:
             if process_group is None:
                 self._process_group = dist.group.WORLD
             if dist.get_rank(self._process_group) < 0:
@@ -65,14 +69,13 @@ class Ranks:
         self._all_have_come = False
         self._member_set = rank_set(self.members)
 
+    @classmethod
+    def alone(cls, operation: str) -> Ranks:
+        """This process by itself, also within a job."""
+        return cls(operation, None, timeout=1.0, is_alone=True)
+
     def is_first_replica(self, replicas: Replicas) -> bool:
         return first_replica(replicas, self._member_set) == self.rank
-
-    def choosing_replicas_among(self, some: frozenset[int]) -> Ranks:
-        """The same ranks, but `is_first_replica` looks only at `some` of them, which include this one."""
-        narrowed = copy.copy(self)
-        narrowed._member_set = some  # noqa: SLF001
-        return narrowed
 
     @contextlib.contextmanager
     def fail_together(self, long_running: bool = False) -> Iterator[None]:
@@ -144,6 +147,11 @@ class Ranks:
         dist.all_reduce(halves, group=self._process_group)
         return [(high << 32) + low for high, low in halves.tolist()]
 
+    def sum_in_store(self, numbers: Sequence[int]) -> list[int]:
+        """As `all_reduce_sum`, in one exchange. It is slower, and leaves the process group alone."""
+        packed = zlib.compress(np.array(numbers, dtype="<u8").tobytes(), level=1)
+        return self.reduce(base64.b64encode(packed).decode(), _add_packed)
+
     def _send(self, message: _Message, reducer: Reducer, cause: Exception | None = None) -> Any:
         with self._talking():
             reply = self._run_exchange(message, functools.partial(self._make_reply, reducer))
@@ -200,6 +208,12 @@ class Ranks:
             return _Message(_through_json(reducer({rank: one.value for rank, one in messages.items()})))
         except Exception as error:
             return _Message(failure=Failure.of(error, self.members))
+
+
+def _add_packed(received: dict[int, str]) -> list[int]:
+    arrays = (np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype="<u4") for text in received.values())
+    halves = functools.reduce(np.add, (array.astype(np.int64) for array in arrays))  # of 32 bits, so none overflows
+    return [(high << 32) + low for low, high in halves.reshape(-1, 2).tolist()]
 
 
 def _differing_ranks(hashes: dict[int, str]) -> list[list[int]]:

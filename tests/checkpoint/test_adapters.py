@@ -115,14 +115,33 @@ def test_the_two_files_load_without_the_rest_of_the_save(tmp_path):
     assert torch.equal(logits(model), logits(adapted(0)))
 
 
-def test_an_adapter_with_other_layers_is_refused_and_other_scaling_is_pointed_out(tmp_path):
+def test_an_adapter_with_other_layers_is_refused(tmp_path):
     adapted(0).save_pretrained(tmp_path)
     model = adapted(1, target_modules=["q_proj", "k_proj"])
     with pytest.raises(dg.CheckpointError, match=r"(?s)missing.*k_proj.*PeftConfig"):
         dg.load(plan_of(model), model, tmp_path)
-    model = adapted(1, lora_alpha=32)
-    with pytest.warns(dg.DistgroupsWarning, match="lora_alpha is 8 there and 32 in the model"):
+
+
+@pytest.mark.parametrize("writer", ["peft", "adapter", "whole", "run"])
+@pytest.mark.parametrize(
+    "change", [{"lora_alpha": 32}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 4}}], ids=str
+)
+def test_an_adapter_of_another_scale_is_refused_whoever_wrote_it(writer, change, tmp_path):
+    saved, model = adapted(0), adapted(1, **change)
+    if writer == "peft":
+        saved.save_pretrained(tmp_path)
+    elif writer == "run":
+        with dg.Checkpoints(tmp_path, plan_of(saved), saved) as run:
+            run.save(1)
+    else:
+        dg.save(plan_of(saved), saved, tmp_path, trainable_only=writer == "adapter")
+    before = logits(model)
+    with pytest.raises(dg.CheckpointError, match=f"{next(iter(change))} is .* there and .* in the model"):
         dg.load(plan_of(model), model, tmp_path)
+    assert torch.equal(logits(model), before)
+    alike = adapted(1)
+    dg.load(plan_of(alike), alike, tmp_path)
+    assert torch.equal(logits(alike), logits(saved))
 
 
 def test_an_old_attention_adapter_that_peft_would_rescale_is_refused(tmp_path):

@@ -94,7 +94,8 @@ def drifting(folder):
     model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 40))
     for param in model.parameters():
         param.data.fill_(0)
-    with our_warnings() as said, dg.Checkpoints(folder, dg.Catalog.of(model), model) as run:
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    with our_warnings() as said, dg.Checkpoints(folder, dg.Catalog.of(model), wrapped) as run:
         run.save(1)
         run.save(2)
         for layer in model:

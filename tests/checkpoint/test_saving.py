@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import distgroups as dg
-from distgroups.checkpoint import file_owners
+from distgroups.checkpoint import file_writer
 from tests.support import models, ranks
 from tests.support.jobs import Job
 
@@ -104,7 +104,7 @@ def failing(folder, fault):
     if dist.get_rank() == 1 and fault == "No space left":
         os.fsync = full
     elif dist.get_rank() == 1 and fault == "did not read back":
-        file_owners.host_memory = lambda data: bytes(data.nbytes)
+        file_writer.host_memory = lambda data: bytes(data.nbytes)
     os.chdir(folder.parent if fault != "all nodes share" or dist.get_rank() == 0 else folder.parent / "elsewhere")
     with pytest.raises(dg.CheckpointError) as caught:
         dg.save(job.plan, job.model, folder.name, job.optimizer, max_file_bytes=MANY_FILES)

@@ -146,8 +146,8 @@ def sharded_with_state(backend, folder):
 
 @ranks.on_both_stores
 @pytest.mark.parametrize("backend", ["fsdp1", "fsdp2"])
-def test_under_sharding_the_first_ranks_state_is_saved(backend, tmp_path):
-    assert ranks.same(ranks.run(2, sharded_with_state, backend, tmp_path)) == ([2, 2, 2], [2, 2, 2])
+def test_under_sharding_each_ranks_state_is_saved(backend, tmp_path):
+    assert ranks.run(2, sharded_with_state, backend, tmp_path) == [([2] * 3, [2] * 3), ([2] * 4, [2] * 3)]
 
 
 def with_buffer(tensor):

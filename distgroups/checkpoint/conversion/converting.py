@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 
 from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import listing
@@ -15,7 +14,7 @@ from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.foreign.naming import UNKNOWN_CLASS
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.locations import file_at, storage_at
-from distgroups.checkpoint.manifest import SavedOptimizer, ScalarField
+from distgroups.checkpoint.manifest import Description, SavedOptimizer, ScalarField
 from distgroups.checkpoint.running.steps import step_folders
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
@@ -39,7 +38,7 @@ def convert(
     our_own = ours.open_ours(origin, request)
     with our_own or open_foreign(source, request) as checkpoint:
         conversion = _conversion_of(checkpoint)
-        manifest = conversion.manifest
+        manifest = conversion.description
         if our_own is None and manifest.optimizer is not None:
             if request.scheduler_steps is None:
                 _require_one_count([one.steps for one in manifest.schedulers], manifest.optimizer, checkpoint.title)
@@ -70,14 +69,16 @@ def _warn_of_unknown_class(optimizer: SavedOptimizer, title: str) -> None:
 
 def _conversion_of(checkpoint: Checkpoint) -> Conversion:
     assert checkpoint.manifest is not None
-    of_its_files: dict[str, object] = {"tilings": {}, "adapter_names": {}, "adapter_config": None, "subgroup": None}
-    manifest = checkpoint.manifest.model_copy(update={"id": secrets.token_hex(6), **of_its_files})
+    manifest = checkpoint.manifest
+    description = Description.model_validate(manifest.described() | {"subgroup": None})
     files = dict(checkpoint.side_files)
     if frameworks.TRAINER_STATE in files and manifest.optimizer is not None:
         files |= frameworks.placeholder_files()
     state = {} if checkpoint.optimizer_state is None else checkpoint.optimizer_state.tensors
+    unread = [*checkpoint.unread, *(["each rank's own buffers and extra state"] if manifest.own_files else [])]
+    saved_digests = manifest.digests | manifest.optimizer_digests
     return Conversion(
-        checkpoint.written_by, manifest, checkpoint.weights.tensors, state, files, list(checkpoint.unread)
+        checkpoint.written_by, description, saved_digests, checkpoint.weights.tensors, state, files, unread
     )
 
 

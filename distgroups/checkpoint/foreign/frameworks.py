@@ -21,7 +21,6 @@ from distgroups.checkpoint.foreign.contents import Contents, Request, choose_par
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import read_groups
-from distgroups.checkpoint.global_view import GlobalView
 from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.names import CONFIG_FILES
 from distgroups.checkpoint.storage import Storage
@@ -180,8 +179,7 @@ def _read_weights(folder: Storage, name: str, request: Request, open_files: cont
         checkpoint = open_files.enter_context(Checkpoint.open(folder.path(name)))
         # `save_pretrained` may have renamed or cut up what the optimizer stepped.
         if request.model is not None and request.catalog is not None:
-            live = LiveModel(request.model)
-            checkpoint = pretrained.as_model_has_it(checkpoint, GlobalView(request.catalog, live), live)
+            checkpoint = pretrained.as_model_has_it(checkpoint, request.catalog, LiveModel(request.model))
         return dict(checkpoint.weights.tensors)
     with expecting("a state dict", folder.path(name)):
         if not name.endswith(".json"):

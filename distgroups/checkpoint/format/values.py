@@ -91,7 +91,7 @@ def _encode(value: Any, key: str, tensors: Tensors | None, stored_apart: Mapping
     if id(value) in stored_apart:
         value = Reference(stored_apart[id(value)])
     if isinstance(value, Reference):
-        return {"type": "tensor", "key": value.key}
+        return reference(value.key)
     if type(value) in _ATOM_NAMES or isinstance(value, enum.Enum):
         return _encode_as_text(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -164,7 +164,7 @@ def _encode_tensor(tensor: torch.Tensor, key: str, tensors: Tensors | None) -> d
         raise UnstorableError(f"it holds a {type(tensor).__name__} of {tensor.dtype} and {tensor.layout}")
     if tensors is not None:
         tensors[key] = tensor.detach()
-        return {"type": "tensor", "key": key}
+        return reference(key)
     if tensor.numel() > MAX_INLINE_ELEMENTS:
         raise UnstorableError(f"it holds a tensor or an array of more than {MAX_INLINE_ELEMENTS} elements")
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
@@ -272,6 +272,11 @@ def require_classes(data: Any) -> None:
 def class_names(data: Any) -> list[str]:
     """Those of the enums and the named tuples in an encoded value."""
     return [one["class"] for one in _objects_in(data) if "class" in one]
+
+
+def reference(key: str) -> dict[str, str]:
+    """A tensor that is stored under this key, encoded."""
+    return {"type": "tensor", "key": key}
 
 
 def tensor_keys(data: Any) -> list[str]:

@@ -6,7 +6,6 @@ import copy
 import functools
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -29,13 +28,11 @@ from distgroups.checkpoint.running.signals import HeldSignals
 from distgroups.checkpoint.running.snapshot import Snapshots
 from distgroups.checkpoint.running.steps import StepFolder, candidates, first_to_take, step_folders
 from distgroups.checkpoint.running.writing import Writer
-from distgroups.checkpoint.save_plan import SaveRequest
+from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.storage import explained
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.ranks import Ranks, require_timeout
-
-_ONE_FILE = 1 << 62
 
 
 class Checkpoints:
@@ -90,21 +87,10 @@ class Checkpoints:
         self._retention = Retention(self._root, keep)
         self._timeout = timeout
         self._signals = HeldSignals(signals)
-        self._request = SaveRequest(
-            plan_or_catalog=plan,
-            model=model,
-            path="the checkpoint",  # the ranks' paths need not be the same
-            optimizer=optimizer,
-            scheduler=scheduler,
-            extra={},
-            trainable_only=trainable_only,
-            original_format=False,
-            allow_nan=True,
-            max_file_bytes=_ONE_FILE,
-            layout=resolve_layout(layout),
-        )
+        self._job = Job(plan, model, optimizer, scheduler)
+        self._layout = resolve_layout(layout)
         self._objects = RunObjects(state, model, optimizer)
-        self._snapshots = Snapshots(self._request, self._objects, self._root)
+        self._snapshots = Snapshots(self._job, self._objects, self._layout, trainable_only, self._root)
         self._patches = Patches()
         self._in_flight: BackgroundSave | None = None
         self._first_save_id: str | None = None
@@ -150,7 +136,7 @@ class Checkpoints:
         ranks.require_same([step, bool(strict), list(self._objects.models)])
         self._last_saved_step = None
         folder = resume_newest(
-            self._retention, ResumeOptions(step, strict, options), self._request, self._objects, ranks
+            self._retention, ResumeOptions(step, strict, options), self._job, self._layout, self._objects, ranks
         )
         if folder is None:
             return 0
@@ -175,7 +161,7 @@ class Checkpoints:
         ranks = self._open_ranks("save")
         with ranks.fail_at_next_collective():
             step = _as_step(step)
-            extra_data.require_plain_json(extra or {})
+            extra_data.require_storable(extra or {})
             extra = {**copy.deepcopy(extra or {}), "step": step}
         if self._first_save_id is None:
             with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
@@ -228,7 +214,7 @@ class Checkpoints:
             return False
         self.wait()
         with ranks.fail_at_next_collective():
-            extra_data.require_plain_json(extra or {})
+            extra_data.require_storable(extra or {})
             has_new_extra = extra is not None and values.encode({**extra, "step": step}) != self._last_extra
         if ranks.broadcast(has_new_extra) or step != self._last_saved_step:
             self.save(step, extra)
@@ -281,12 +267,14 @@ class Checkpoints:
         return [folder for folder in step_folders(self._root) if folder.name not in self._retention.damaged]
 
     def _open_ranks(self, operation: str) -> Ranks:
-        return open_ranks(f"Checkpoints.{operation}", self._request.layout.group, self._timeout)
+        return open_ranks(f"Checkpoints.{operation}", self._layout.group, self._timeout)
 
     def _require_resumable(self, writer: Writer, ranks: Ranks) -> None:
         """On nodes' own disks, the first save tries all of a resume that changes nothing."""
         try:
-            with Restore(writer.folder, ResumeOptions(), replace(self._request, scheduler=None), self._objects, ranks):
+            with Restore(
+                writer.folder, ResumeOptions(), self._job._replace(scheduler=None), self._layout, self._objects, ranks
+            ):
                 self._is_known_to_resume = True
         except DamagedCheckpointError as error:
             writer.discard()

@@ -17,6 +17,7 @@ from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.running.random_state import GeneratorState, RandomState
 from distgroups.checkpoint.running.run_manifest import OWN, SHARDED
+from distgroups.checkpoint.state.job import Job
 from distgroups.sharding.pieces import Piece
 
 RANDOM = "the random state"
@@ -28,11 +29,6 @@ class Kept(NamedTuple):
     target: Any
     is_users: bool = False
     is_bound_to_ranks: bool = False  # its state means something else on another number of ranks, even if all agree
-
-
-class OtherModel(NamedTuple):
-    catalog: Catalog
-    model: nn.Module
 
 
 class EncodedObject(NamedTuple):
@@ -52,7 +48,7 @@ class RunObjects:
             raise ConfigError(f'state maps names to objects, as in {{"loader": loader}}, not {state!r}.')
         self.device = LiveModel(model).accelerator_device() or _device_in_use()
         self.random = RandomState(self.device)
-        self.models: dict[str, OtherModel] = {}
+        self.models: dict[str, Job] = {}
         backends_own = bucket_orders(model) | loss_scales(model, optimizer)
         self.by_name = {name: Kept(target) for name, target in backends_own.items()}
         for name, given in (state or {}).items():
@@ -64,7 +60,7 @@ class RunObjects:
         if isinstance(given, Kept):  # from an integration
             self.by_name[title] = given
         elif isinstance(given, nn.Module) and LiveModel(given).parameters and not _loads_itself(title, given):
-            self.models[name] = OtherModel(Catalog.of(given), given)
+            self.models[name] = Job(Catalog.of(given), given)
         elif isinstance(given, torch.Generator):
             self.by_name[title] = Kept(GeneratorState(given), is_users=True)
         elif isinstance(given, torch.optim.Optimizer):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.base.errors import CheckpointError, DamagedCheckpointError
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.digests import Contribution, StoredRegion, add_up, stored_checksums, stored_digests
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.running.objects import Kept, RunObjects, pieces_of, sharded_tensors
-from distgroups.checkpoint.running.run_manifest import SHARDED, OwnRecord
+from distgroups.checkpoint.running.run_manifest import SHARDED
+from distgroups.checkpoint.split.totals import Contribution, add_up
+from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
+from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.checksum import LATEST
@@ -33,16 +35,15 @@ class OwnState:
         self._objects = objects
         self._stored: dict[str, _Stored] = {}
         self._sharded: dict[str, dict[str, torch.Tensor]] = {}  # by object and key, the live DTensors
-        self.buffers: dict[str, torch.Tensor] = {}  # by key, those that differed from the lowest rank's
         self.has_same_ranks = len(files.manifest.files) == ranks.size
         with ranks.fail_at_next_collective(long_running=True):
             self._read(ranks)
             contributions = [one for name in self._stored for one in self._check_sharded(name, ranks)]
         if files.manifest.sharded_digests:
             ranks.require_same([one.key for one in contributions])
-            totals = add_up(contributions, LATEST, ranks, objects.device)
-            found = {total.key: total.digest for total in totals}
-            _require_digests(found, files.manifest.sharded_digests, files.title)
+            totals = add_up(contributions, LATEST, functools.partial(ranks.all_reduce_sum, model_device=objects.device))
+            found = {one.key: total.digest for one, total in zip(contributions, totals, strict=True)}
+            require_digests(found, {key: files.manifest.sharded_digests.get(key, "") for key in found}, files.title)
 
     @property
     def restored(self) -> list[str]:
@@ -61,27 +62,16 @@ class OwnState:
         }
         alike = names.intersection(files.manifest.alike)
         if alike:
-            number = files.first_file_here()
-            self._take(files.own_record(number), number, alike)
+            self._take(files.own_file(files.first_file_here()), alike)
         if self.has_same_ranks:
-            number = ranks.members.index(ranks.rank)
-            record = files.own_record(number)
-            self._take(record, number, names - alike)
-            self._check(record.buffers.values(), record, number)
-            self.buffers = {key: files.file(number).read(own_key) for key, own_key in record.buffers.items()}
+            self._take(files.own_file(ranks.members.index(ranks.rank)), names - alike)
 
-    def _take(self, record: OwnRecord, number: int, names: set[str]) -> None:
-        for name, value in record.objects.items():
+    def _take(self, own: OwnFile, names: set[str]) -> None:
+        for name, value in own.record.objects.items():
             if name in names:
                 values.require_classes(value)
-                self._check([key for key in values.tensor_keys(value) if key in record.digests], record, number)
-                self._stored[name] = _Stored(value, self._files.file(number), record.on_device)
-
-    def _check(self, keys: Iterable[str], record: OwnRecord, number: int) -> None:
-        file = self._files.file(number)
-        found = dict.fromkeys(keys, "")
-        found |= stored_digests(file, [key for key in found if key in file.specs], LATEST)
-        _require_digests(found, record.digests, file.title)
+                own.check(key for key in values.tensor_keys(value) if key in own.record.digests)
+                self._stored[name] = _Stored(value, own.source, own.record.on_device)
 
     def _check_sharded(self, name: str, ranks: Ranks) -> list[Contribution]:
         """The object's present state says how each of its DTensors is to be sharded now."""
@@ -123,9 +113,3 @@ class OwnState:
                 f"{name} refuses its state from {self._files.title}: {error!r}. Build it as it was when it was saved, "
                 "or give it another name to start it afresh."
             ) from error
-
-
-def _require_digests(found: Mapping[str, str], saved: Mapping[str, str], title: str) -> None:
-    damaged = [key.partition("/")[2] for key in found if found[key] != saved.get(key)]
-    if damaged:
-        raise DamagedCheckpointError(f"{name_list(damaged)} in {title} do not match the digests saved with them.")

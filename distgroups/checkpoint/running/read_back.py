@@ -12,7 +12,6 @@ import numpy as np
 
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.digests import stored_digests
 from distgroups.checkpoint.running import run_manifest
 from distgroups.checkpoint.running.run_manifest import RunManifest, SavedRegion, read_ranges
 from distgroups.checkpoint.running.steps import StepFolder
@@ -32,17 +31,11 @@ def require_digests(folder: StepFolder, ranks: Ranks) -> None:
         for number in range(ranks.members.index(ranks.rank), len(manifest.files), ranks.size):
             if is_on_one_disk or run_manifest.rank_file(number) in folder.files:
                 with RankFiles(folder) as files:
-                    _require_own_digests(files, number)
+                    own = files.own_file(number)
+                    own.check(own.record.digests)
                     for at, region in enumerate(manifest.files[number].regions):
                         checksums.append([number, at, _checksums_of(files, number, region)])
     ranks.reduce(checksums, functools.partial(_require_sums, folder))
-
-
-def _require_own_digests(files: RankFiles, number: int) -> None:
-    saved = files.own_record(number).digests
-    file = files.file(number)
-    found = stored_digests(file, [key for key in saved if key in file.specs], LATEST)
-    _refuse([key for key in saved if found.get(key) != saved[key]], file.title)
 
 
 def _checksums_of(files: RankFiles, number: int, saved: SavedRegion) -> str:

@@ -6,9 +6,6 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
-from distgroups.backends.dtensor import local_tensor
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, warn
 from distgroups.base.text import bullets, listing, name_list
 from distgroups.checkpoint import loading
@@ -22,10 +19,11 @@ from distgroups.checkpoint.running.own_state import OwnState
 from distgroups.checkpoint.running.read_back import require_digests
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.save_plan import SaveRequest
+from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.storage import Storage, explained
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.rank_files import RankFiles
+from distgroups.sharding.layout import Layout
 from distgroups.sharding.ranks import Ranks
 
 _Checked = TypeVar("_Checked")
@@ -38,12 +36,12 @@ class ResumeOptions(NamedTuple):
 
 
 def resume_newest(
-    retention: Retention, wanted: ResumeOptions, request: SaveRequest, objects: RunObjects, ranks: Ranks
+    retention: Retention, wanted: ResumeOptions, job: Job, layout: Layout, objects: RunObjects, ranks: Ranks
 ) -> StepFolder | None:
     """Collective. Returns the one that it took, or None if the run has no checkpoint."""
 
     def check(folder: StepFolder) -> Restore:
-        return Restore(folder, wanted, request, objects, ranks)
+        return Restore(folder, wanted, job, layout, objects, ranks)
 
     restore = _newest_to_pass(check, retention.root, wanted.step, retention.damaged, ranks)
     if restore is None:
@@ -127,16 +125,15 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
     """A checkpoint that has been checked against the run. Making one is collective, and changes nothing."""
 
     def __init__(
-        self, folder: StepFolder, wanted: ResumeOptions, request: SaveRequest, objects: RunObjects, ranks: Ranks
+        self, folder: StepFolder, wanted: ResumeOptions, job: Job, layout: Layout, objects: RunObjects, ranks: Ranks
     ) -> None:
         self.folder = folder
-        self._request = request
         self._objects = objects
         self._ranks = ranks
         with contextlib.ExitStack() as open_files:
             with ranks.fail_together(long_running=True):
                 self._files = open_files.enter_context(RankFiles(folder))
-            self._plans = self._check_models(wanted)
+            self._plans = self._check_models(job, layout, wanted)
             self._own = OwnState(self._files, objects, ranks)
             with ranks.fail_together(long_running=True):
                 self._unclaimed = self._unclaimed_objects()
@@ -145,26 +142,24 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
     def __exit__(self, *details: object) -> None:
         self._files.close()
 
-    def _check_models(self, wanted: ResumeOptions) -> dict[str, LoadPlan]:
+    def _check_models(self, job: Job, layout: Layout, wanted: ResumeOptions) -> dict[str, LoadPlan]:
         """By the prefix of each model's keys."""
-        files, request = self._files, self._request
+        files = self._files
 
-        def check(target: loading.Target, checkpoint: Checkpoint) -> LoadPlan:
-            return loading.check_load(target, checkpoint, request.layout, self._ranks, wanted.strict, wanted.options)
+        def check(its_job: Job, checkpoint: Checkpoint) -> LoadPlan:
+            return loading.check_load(its_job, checkpoint, layout, self._ranks, wanted.strict, wanted.options)
 
-        target = loading.Target(request.plan_or_catalog, request.model, request.optimizer, request.scheduler)
-        plans = {run_manifest.WEIGHTS: check(target, Checkpoint.of_run(files))}
-        for name, (catalog, model) in self._objects.models.items():
+        plans = {run_manifest.WEIGHTS: check(job, Checkpoint.of_run(files))}
+        for name, other in self._objects.models.items():
             if name in files.manifest.other_models:
-                checkpoint = Checkpoint.of_run(files, name)
-                plans[run_manifest.model_prefix(name)] = check(loading.Target(catalog, model), checkpoint)
+                plans[run_manifest.model_prefix(name)] = check(other, Checkpoint.of_run(files, name))
         return plans
 
     def _unclaimed_objects(self) -> list[str]:
         """Those that are not in `state=`, but for any whose state was empty, as that of most Lightning callbacks is."""
         files = self._files
         unclaimed = [name for name in files.manifest.users_objects if name not in self._objects.by_name]
-        alike = files.own_record(files.first_file_here()).objects if unclaimed else {}
+        alike = files.own_file(files.first_file_here()).record.objects if unclaimed else {}
         empty = values.encode({})
         return [name for name in unclaimed if name not in files.manifest.alike or alike.get(name) != empty]
 
@@ -176,10 +171,10 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         dropped += [f"the model {name}: pass it in state=" for name in models]
         if manifest.model.schedulers and not plan.schedule_updates:
             dropped.append("the scheduler's: pass scheduler=")
-        if manifest.model.optimizer is not None and plan.state is None:
+        if manifest.model.optimizer is not None and plan.optimizer is None:
             dropped.append("the optimizer's: pass optimizer=")
-        if manifest.model.optimizer is not None and plan.state is not None:
-            with_state = [name for name in plan.state.dropped if manifest.model.optimizer.state[name].fields]
+        if manifest.model.optimizer is not None and plan.optimizer is not None:
+            with_state = [name for name in plan.optimizer.dropped if manifest.model.optimizer.state[name].fields]
             if with_state:
                 dropped.append(f"the optimizer's of {name_list(with_state)}: add them to it before you resume")
         for its_plan in self._plans.values():
@@ -192,21 +187,11 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         for plan in self._plans.values():
             loading.apply_load(plan, self._ranks)
         with self._ranks.fail_together(long_running=True):
-            self._apply_own_buffers()
             self._own.apply()
-
-    @torch.no_grad()
-    def _apply_own_buffers(self) -> None:
-        for prefix, plan in self._plans.items():
-            for name, ref in plan.destination.live.buffers.items():
-                saved = self._own.buffers.get(prefix + name)
-                buffer = local_tensor(getattr(ref.module, ref.attribute))  # the load may have replaced it
-                if saved is not None and saved.shape == buffer.shape:
-                    buffer.copy_(saved)
 
     def warn_of_what_is_lost(self, dropped: list[str]) -> None:
         manifest, title = self._files.manifest, self._files.title
-        state = self._plans[run_manifest.WEIGHTS].state
+        state = self._plans[run_manifest.WEIGHTS].optimizer
         saved = [*manifest.objects, *map(title_of, manifest.other_models)]
         given = [name for name, kept in self._objects.by_name.items() if kept.is_users]
         given += map(title_of, self._objects.models)

@@ -23,7 +23,7 @@ _USERS_OBJECT = re.compile(r"state\[.+\]")  # the stored name of what `state=` w
 WEIGHTS = "weights/"
 OPTIMIZER = "optimizer/"
 SHARDED = "sharded/"  # the DTensors in the state of objects
-OWN = "own/"  # their other tensors, and buffers that differ from the lowest rank's
+OWN = "own/"  # their other tensors, and copies that differ from the lowest rank's
 OWN_RECORD = "own"  # the whole key of an `OwnRecord`, as bytes
 
 
@@ -111,8 +111,10 @@ class OwnRecord(Record):
     """What one rank has stored for itself."""
 
     objects: dict[str, object]  # as `format.values` encodes them
-    buffers: dict[str, str]  # for the key of the lowest rank's copy, the key of this rank's
-    digests: dict[str, str]  # of the tensors that those two refer to
+    # Encoded, by a model's prefix and a name: its weights and module values that differ from the lowest rank's.
+    copies: dict[str, object] = Field(default_factory=dict)
+    buffers: dict[str, str] = Field(default_factory=dict)  # version 2 has these in place of `copies`, with their keys
+    digests: dict[str, str]  # of the tensors that those refer to
     on_device: list[str]  # the keys of the objects' tensors that were on an accelerator
 
 

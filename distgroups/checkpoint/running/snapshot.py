@@ -4,70 +4,73 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
-from distgroups.checkpoint.names import CONFIG_FILES
+from distgroups.checkpoint import names
 from distgroups.checkpoint.running.disks import Disk, find_disk
+from distgroups.checkpoint.running.drift import Drift, compare_samples
 from distgroups.checkpoint.running.host_buffer import HostBuffer
-from distgroups.checkpoint.running.model_reader import ModelReader, ModelState, Scalars
 from distgroups.checkpoint.running.objects import EncodedObject, RunObjects
-from distgroups.checkpoint.running.replica_samples import Sample, Verdict, compare_samples
+from distgroups.checkpoint.running.placing import PlacedPiece, place_pieces
 from distgroups.checkpoint.running.run_manifest import WEIGHTS, model_prefix
-from distgroups.checkpoint.running.shares import Share, choose_shares
-from distgroups.checkpoint.save_plan import SavePlan, SaveRequest, config_files
+from distgroups.checkpoint.running.run_model import ModelPart, RunModel
+from distgroups.checkpoint.save_description import config_files
+from distgroups.checkpoint.split.agreement import WholeState
+from distgroups.checkpoint.state.job import Job, State, describe
 from distgroups.checkpoint.storage import Storage
 from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.agreement import ranks_by_value
-from distgroups.sharding.pieces import Piece
+from distgroups.sharding.layout import Layout
 from distgroups.sharding.ranks import Ranks
 
 
-class Contents(NamedTuple):
-    """What this rank has of a checkpoint. Nothing in it changes when training goes on."""
+class RankPart(NamedTuple):
+    """What this rank stores of a step."""
 
-    plan: SavePlan
-    other_plans: dict[str, SavePlan]
-    scalars: Scalars
-    specs: dict[str, TensorSpec]  # of all that is stored in pieces, on any rank
-    shares: dict[str, Share]
-    buffers: dict[str, torch.Tensor]
+    models: dict[str, ModelPart]  # by the prefix of their keys
     objects: dict[str, EncodedObject]
-    samples: list[Sample | None]  # of each model's replicas
+    sharded: dict[str, TensorSpec]  # the DTensors in the objects
+    sharded_pieces: dict[str, PlacedPiece]
+
+    @property
+    def pieces(self) -> dict[str, PlacedPiece]:
+        return {key: one for model in self.models.values() for key, one in model.pieces.items()} | self.sharded_pieces
 
 
 class Snapshot(NamedTuple):
+    """Nothing in it changes when training goes on."""
+
     step: int
     save_id: str
     disk: Disk
     configs: dict[str, str]
-    contents: Contents
+    model_names: dict[str, str]  # for the prefix of each further model, its name in `state=`
+    part: RankPart
 
 
-class _Agreement(NamedTuple):
+class _Outcome(NamedTuple):
     save_id: str
-    verdicts: list[Verdict] | None  # on each model's replicas. None if some rank needs a new plan.
+    drifts: list[Drift] | None  # one for each model. None if some rank's state is not as was agreed.
 
 
 class Snapshots:
     """Takes one after another, in the same memory. Each is valid until the next is taken."""
 
-    def __init__(self, request: SaveRequest, objects: RunObjects, root: Storage) -> None:
+    def __init__(self, job: Job, objects: RunObjects, layout: Layout, trainable_only: bool, root: Storage) -> None:
         self._objects = objects
         self._root = root
-        self._reader = ModelReader(request, WEIGHTS)
-        self._other_readers = {}
-        for name, (catalog, model) in objects.models.items():
-            its_request = replace(
-                request, plan_or_catalog=catalog, model=model, optimizer=None, scheduler=None, trainable_only=False
+        self._model_names = {model_prefix(name): name for name in objects.models}
+        self._models = {WEIGHTS: RunModel(job, WEIGHTS, layout, trainable_only, is_trained=True)}
+        for prefix, name in self._model_names.items():
+            self._models[prefix] = RunModel(
+                objects.models[name], prefix, layout, trainable_only=False, is_trained=False
             )
-            self._other_readers[name] = ModelReader(its_request, model_prefix(name))
         self._disk: Disk | None = None
-        self._configs: dict[str, str] | None = None
+        self._configs: dict[str, str] = {}
         # Apart, so that the large one stays when an object's state grows.
         self._piece_buffer = HostBuffer()
         self._own_buffer = HostBuffer()
@@ -77,77 +80,93 @@ class Snapshots:
         self._own_buffer.release()
 
     def take(self, step: int, ranks: Ranks) -> Snapshot:
-        """Collective, with one exchange if the last save's plans still hold."""
-        with ranks.fail_at_next_collective():
-            contents = self._copy_by_last_plans(ranks)
-        message = [step, list(self._other_readers), None if contents is None else contents.samples]
-        agreement = _Agreement(*ranks.reduce(message, _agree))
+        """Collective. Each rank copies as was agreed for the last save, and one exchange shows if that was right."""
         if self._disk is None:
             self._disk = find_disk(self._root, ranks)
-        verdicts = [Verdict(*fields) for fields in agreement.verdicts or ()]
-        if contents is None or verdicts != [one.verdict for one in (self._reader, *self._other_readers.values())]:
-            state = self._reader.plan_and_read(self._disk, ranks)
-            others = {name: reader.plan_and_read(self._disk, ranks) for name, reader in self._other_readers.items()}
-            with ranks.fail_together():
-                contents = self._copy(state, others, self._disk, ranks)
-                if self._configs is None:
-                    self._configs = {
-                        name: text for name, text in config_files(state.plan).items() if name in CONFIG_FILES
-                    }
-        return Snapshot(step, agreement.save_id, self._disk, self._configs or {}, contents)
+        disk = self._disk
+        part, samples = None, None
+        with ranks.fail_at_next_collective():
+            states = {prefix: describe(model.job) for prefix, model in self._models.items()}
+            objects = self._objects.encode()
+            wholes = self._as_agreed(states, disk, ranks)
+            if wholes is not None:
+                samples = [model.sample(wholes[prefix], ranks) for prefix, model in self._models.items()]
+                models = {prefix: model.part(wholes[prefix], {}, disk, ranks) for prefix, model in self._models.items()}
+                part = self._copy(models, objects, disk, ranks)
+        outcome = _Outcome(*ranks.reduce([step, list(self._models), samples], _decide))
+        drifts = [Drift(*fields) for fields in outcome.drifts or ()]
+        if part is None or drifts != [model.drift for model in self._models.values()]:
+            part = self._agree_and_copy(states, objects, disk, ranks)
+        return Snapshot(step, outcome.save_id, disk, self._configs, self._model_names, part)
 
-    def _copy_by_last_plans(self, ranks: Ranks) -> Contents | None:
-        state = self._reader.read_again()
-        if state is None or self._disk is None:
-            return None
-        others = {}
-        for name, reader in self._other_readers.items():
-            other = reader.read_again()
-            if other is None:
+    def _as_agreed(self, states: Mapping[str, State], disk: Disk, ranks: Ranks) -> dict[str, WholeState] | None:
+        wholes = {}
+        for prefix, model in self._models.items():
+            whole = model.as_agreed(states[prefix], disk, ranks)
+            if whole is None:
                 return None
-            others[name] = other
-        return self._copy(state, others, self._disk, ranks)
+            wholes[prefix] = whole
+        return wholes
 
-    def _copy(self, state: ModelState, others: Mapping[str, ModelState], disk: Disk, ranks: Ranks) -> Contents:
-        objects = self._objects.encode()
-        specs, shares, buffers = dict(state.specs), dict(state.shares), dict(state.buffers)
-        for other in others.values():
-            specs |= other.specs
-            shares |= other.shares
-            buffers |= other.buffers
-        for encoded in objects.values():
-            specs |= {key: TensorSpec(one.region.frame, one.data.dtype) for key, one in encoded.sharded.items()}
-            shares |= choose_shares(encoded.sharded, (), disk, ranks)
+    def _agree_and_copy(
+        self, states: Mapping[str, State], objects: dict[str, EncodedObject], disk: Disk, ranks: Ranks
+    ) -> RankPart:
+        wholes = {prefix: model.agree(states[prefix], ranks) for prefix, model in self._models.items()}
+        fetched = {prefix: model.fetch(wholes[prefix], disk, ranks) for prefix, model in self._models.items()}
+        with ranks.fail_together():
+            models = {
+                prefix: model.part(wholes[prefix], fetched[prefix], disk, ranks)
+                for prefix, model in self._models.items()
+            }
+            part = self._copy(models, objects, disk, ranks)
+            if ranks.rank == disk.first_rank:
+                configs = config_files(wholes[WEIGHTS])
+                self._configs = {name: configs[name] for name in names.CONFIG_FILES if name in configs}
+        return part
 
-        piece_copies = self._piece_buffer.copy([share.piece.data for share in shares.values()])
-        own = buffers | {key: tensor for encoded in objects.values() for key, tensor in encoded.tensors.items()}
-        own_copies = dict(zip(own, self._own_buffer.copy(list(own.values())), strict=True))
-        return Contents(
-            plan=state.plan,
-            other_plans={name: other.plan for name, other in others.items()},
-            scalars=state.scalars,
-            specs=specs,
-            shares={
-                key: Share(Piece(share.piece.region, copy, share.piece.replicas), share.counts)
-                for (key, share), copy in zip(shares.items(), piece_copies, strict=True)
-            },
-            buffers={key: own_copies[key] for key in buffers},
-            objects={
-                name: encoded._replace(tensors={key: own_copies[key] for key in encoded.tensors}, sharded={})
-                for name, encoded in objects.items()
-            },
-            samples=[one.sample for one in (state, *others.values())],
+    def _copy(
+        self, models: dict[str, ModelPart], objects: dict[str, EncodedObject], disk: Disk, ranks: Ranks
+    ) -> RankPart:
+        """The same, with copies on the host in place of the live tensors."""
+        sharded = {key: piece for encoded in objects.values() for key, piece in encoded.sharded.items()}
+        specs = {key: TensorSpec(piece.region.frame, piece.data.dtype) for key, piece in sharded.items()}
+        live = RankPart(models, objects, specs, place_pieces(sharded, (), disk, ranks))
+        pieces = live.pieces
+        piece_copies = dict(
+            zip(pieces, self._piece_buffer.copy([one.piece.data for one in pieces.values()]), strict=True)
+        )
+        own = [
+            tensor for model in models.values() for one in model.own_copies.values() for tensor in one.tensors.values()
+        ]
+        own += [tensor for encoded in objects.values() for tensor in encoded.tensors.values()]
+        own_copies = dict(zip(map(id, own), self._own_buffer.copy(own), strict=True))
+
+        def on_host(placed: Mapping[str, PlacedPiece]) -> dict[str, PlacedPiece]:
+            return {key: one._replace(piece=one.piece._replace(data=piece_copies[key])) for key, one in placed.items()}
+
+        def own_on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {key: own_copies[id(tensor)] for key, tensor in tensors.items()}
+
+        def model_on_host(model: ModelPart) -> ModelPart:
+            copies = {name: one._replace(tensors=own_on_host(one.tensors)) for name, one in model.own_copies.items()}
+            return model._replace(pieces=on_host(model.pieces), own_copies=copies)
+
+        return RankPart(
+            models={prefix: model_on_host(model) for prefix, model in models.items()},
+            objects={name: one._replace(tensors=own_on_host(one.tensors), sharded={}) for name, one in objects.items()},
+            sharded=specs,
+            sharded_pieces=on_host(live.sharded_pieces),
         )
 
 
-def _agree(messages: Mapping[int, Any]) -> _Agreement:
-    calls = {rank: (step, tuple(model_names)) for rank, (step, model_names, _) in messages.items()}
+def _decide(messages: Mapping[int, Any]) -> _Outcome:
+    calls = {rank: (step, tuple(prefixes)) for rank, (step, prefixes, _) in messages.items()}
     sides = ranks_by_value(calls)
     if len(sides) > 1:
         steps = [f"step {calls[ranks[0]][0]} on {name_ranks(ranks)}" for ranks in sides]
         raise RankError(f"save was given {listing(steps)}. Pass the same step, and the same models in state=, on all.")
     samples = [its_samples for *_, its_samples in messages.values()]
     if None in samples:
-        return _Agreement(secrets.token_hex(6), None)
-    verdicts = [compare_samples(dict(zip(messages, of_model, strict=True))) for of_model in zip(*samples, strict=True)]
-    return _Agreement(secrets.token_hex(6), verdicts)
+        return _Outcome(secrets.token_hex(6), None)
+    drifts = [compare_samples(dict(zip(messages, of_model, strict=True))) for of_model in zip(*samples, strict=True)]
+    return _Outcome(secrets.token_hex(6), drifts)

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, RankError
-from distgroups.checkpoint.manifest import FORMAT_VERSION, Manifest, SavedOptimizer
+from distgroups.checkpoint.manifest import FORMAT_VERSION, Manifest
+from distgroups.checkpoint.own_copies import OwnContents, write_rank_file
 from distgroups.checkpoint.running import run_manifest, steps
-from distgroups.checkpoint.running.model_reader import Scalars
 from distgroups.checkpoint.running.read_back import require_digests
 from distgroups.checkpoint.running.retention import Retention
-from distgroups.checkpoint.running.run_manifest import OwnRecord, RankFile, RunManifest, SavedTensor
+from distgroups.checkpoint.running.run_manifest import OPTIMIZER, WEIGHTS, RankFile, RunManifest, SavedTensor
 from distgroups.checkpoint.running.snapshot import Snapshot
+from distgroups.checkpoint.running.step_contents import StepContents, join_parts
 from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.running.totals import Totals, add_up
-from distgroups.checkpoint.save_plan import SavePlan, make_manifest
+from distgroups.checkpoint.save_description import make_description
 from distgroups.checkpoint.storage import explained
-from distgroups.checkpoint.tensor_files import TensorSpec, lay_out
-from distgroups.sharding.pieces import dtype_name, host_memory
+from distgroups.sharding.pieces import dtype_name
 from distgroups.sharding.ranks import Ranks
 
 
@@ -81,18 +77,18 @@ class Writer:
                 storage.make_folder()
                 storage.write_bytes(run_manifest.UNFINISHED, b"")
                 storage.sync()
-        totals = add_up(self._snapshot, ranks)
+        contents = join_parts(self._snapshot, ranks)
         with ranks.fail_at_next_collective(long_running=True), self._explained():
-            file_record = self._write_own_file(totals)
+            file_record = self._write_own_file(contents)
         table = _Table(*ranks.reduce(file_record, _join_files))
         # The first rank's manifest is the one that a resume goes by, so it comes last.
         if not self._snapshot.disk.is_shared_by_all:
             with ranks.fail_together(long_running=True), self._explained():
                 if self._leads_disk and not ranks.is_first:
-                    self._finish(totals, table)
+                    self._finish(contents, table)
         with ranks.fail_together(long_running=True), self._explained():
             if ranks.is_first:
-                self._finish(totals, table)
+                self._finish(contents, table)
 
     def _read_back(self) -> None:
         try:
@@ -105,45 +101,44 @@ class Writer:
             f"Step {self.folder.step} did not read back as it was written. {damage} Older checkpoints are untouched."
         )
 
-    def _write_own_file(self, totals: Totals) -> dict[str, Any]:
-        contents = self._snapshot.contents
-        objects = {name: one for name, one in contents.objects.items() if self._leads_disk or name not in totals.alike}
-        differing = [key for key in contents.buffers if totals.own_digests[key] != totals.digests[key]]
-        own = {key: tensor for encoded in objects.values() for key, tensor in encoded.tensors.items()}
-        record = OwnRecord(
-            objects={name: encoded.value for name, encoded in objects.items()},
-            buffers={key: run_manifest.OWN + key for key in differing},
-            digests={key: totals.own_digests[key] for key in own}
-            | {run_manifest.OWN + key: totals.own_digests[key] for key in differing},
-            on_device=[key for encoded in objects.values() for key in encoded.on_device],
-        )
-        record_bytes = bytearray(json.dumps(record.model_dump()).encode())
-        tensors = {key: share.piece.data for key, share in contents.shares.items()}
-        tensors |= own | {record.buffers[key]: contents.buffers[key] for key in differing}
-        tensors[run_manifest.OWN_RECORD] = torch.frombuffer(record_bytes, dtype=torch.uint8)
-
-        specs = {key: TensorSpec(tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
-        layout = lay_out(specs, self._snapshot.save_id)
-        members = self._ranks.members
-        with self.folder.storage.create(run_manifest.rank_file(members.index(self._ranks.rank))) as file:
-            file.write(layout.header_bytes)
-            for key in layout.header.starts:
-                file.write(host_memory(tensors[key]))
+    def _write_own_file(self, contents: StepContents) -> dict[str, Any]:
+        """Returns its row for the table of all files."""
+        pieces, members = self._snapshot.part.pieces, self._ranks.members
+        name = run_manifest.rank_file(members.index(self._ranks.rank))
+        tensors = {key: placed.piece.data for key, placed in pieces.items()}
+        written = write_rank_file(self.folder.storage, name, self._snapshot.save_id, self._own(contents), tensors)
+        numbers_by_region = defaultdict(list)
+        for number, key in enumerate(contents.specs):
+            if key in pieces:
+                numbers_by_region[pieces[key].piece.region].append(number)
         return {
-            "size": layout.size,
+            **written._asdict(),
             "disk": members.index(self._snapshot.disk.first_rank),
             "regions": [
                 {"tensor_set": run_manifest.write_ranges(numbers), **region._asdict()}
-                for region, numbers in totals.regions.items()
+                for region, numbers in numbers_by_region.items()
             ],
-            "own_sha256": hashlib.sha256(record_bytes).hexdigest(),
         }
 
-    def _finish(self, totals: Totals, table: _Table) -> None:
+    def _own(self, contents: StepContents) -> OwnContents:
+        """An object that is alike on all ranks is written once on each disk."""
+        own = OwnContents.empty()
+        for name, encoded in self._snapshot.part.objects.items():
+            if self._leads_disk or name not in contents.alike:
+                own.record.objects[name] = encoded.value
+                own.record.on_device.extend(encoded.on_device)
+                own.record.digests.update({key: contents.object_digests[key] for key in encoded.tensors})
+                own.tensors.update(encoded.tensors)
+        for prefix, model in self._snapshot.part.models.items():
+            digests = {key: contents.totals[prefix + key].digest for key in model.agreement.weights}
+            own.add_differing(prefix, model.own_copies, contents.records[prefix].module_values, digests)
+        return own
+
+    def _finish(self, contents: StepContents, table: _Table) -> None:
         storage = self.folder.storage
         for name, text in self._snapshot.configs.items():
             storage.write_bytes(name, text.encode())
-        manifest = self._make_manifest(totals, table)
+        manifest = self._make_manifest(contents, table)
         self._retention.claim.require_held()
         storage.put(run_manifest.MANIFEST, manifest.to_bytes())
         if not self.folder.is_whole:
@@ -151,60 +146,51 @@ class Writer:
         with contextlib.suppress(OSError):  # the manifest outranks it
             storage.remove([run_manifest.UNFINISHED])
 
-    def _make_manifest(self, totals: Totals, table: _Table) -> RunManifest:
-        contents = self._snapshot.contents
-        plan = replace(
-            contents.plan,
-            request=replace(contents.plan.request, extra=self._extra),
-            optimizer=_with_scalars(contents.plan.optimizer, totals.scalars),
-        )
+    def _make_manifest(self, contents: StepContents, table: _Table) -> RunManifest:
+        snapshot, totals = self._snapshot, contents.totals
+        trained = {key for key in totals if key.startswith(OPTIMIZER)}
+        for prefix, model in snapshot.part.models.items():
+            trained.update(prefix + entry.name for entry in model.agreement.view.whole)
         return RunManifest(
             version=FORMAT_VERSION,
             step=self.folder.step,
             run_id=self._run_id,
-            model=self._manifest_of(
-                plan, [run_manifest.WEIGHTS, run_manifest.OPTIMIZER], totals, self._snapshot.configs
-            ),
+            model=self._manifest_of(WEIGHTS, contents, self._extra, snapshot.configs),
             other_models={
-                name: self._manifest_of(other, [run_manifest.model_prefix(name)], totals, {})
-                for name, other in contents.other_plans.items()
+                name: self._manifest_of(prefix, contents, {}, {}) for prefix, name in snapshot.model_names.items()
             },
             tensors=[
-                SavedTensor(key=key, dtype=dtype_name(contents.specs[key].dtype), shape=list(contents.specs[key].shape))
-                for key in totals.keys
+                SavedTensor(key=key, dtype=dtype_name(spec.dtype), shape=list(spec.shape))
+                for key, spec in contents.specs.items()
             ],
             tensor_sets=table.tensor_sets,
             files=[RankFile.model_validate(file) for file in table.files],
-            sharded_digests={key: one for key, one in totals.digests.items() if key.startswith(run_manifest.SHARDED)},
-            objects=totals.objects,
-            alike=totals.alike,
-            nan_keys=list(filter(self._is_trained, totals.nan_keys)),
-            inf_keys=list(filter(self._is_trained, totals.inf_keys)),
+            sharded_digests={key: totals[key].digest for key in snapshot.part.sharded},
+            objects=contents.objects,
+            alike=contents.alike,
+            nan_keys=[key for key, total in totals.items() if total.has_nan and key in trained],
+            inf_keys=[key for key, total in totals.items() if total.has_inf and key in trained],
             model_in_root=steps.model_in(self._root),
             spared=self._spared,
         )
 
-    def _is_trained(self, key: str) -> bool:
-        """Whether it is a parameter of any model, or optimizer state."""
-        contents = self._snapshot.contents
-        plans = {run_manifest.model_prefix(name): plan for name, plan in contents.other_plans.items()}
-        plans[run_manifest.WEIGHTS] = contents.plan
-        return key.startswith(run_manifest.OPTIMIZER) or any(
-            key.startswith(prefix) and key.removeprefix(prefix) in plan.catalog for prefix, plan in plans.items()
+    def _manifest_of(
+        self, prefix: str, contents: StepContents, extra: Mapping[str, Any], configs: Mapping[str, str]
+    ) -> Manifest:
+        """Of one model, as `save` would write it but for the files."""
+        agreement = self._snapshot.part.models[prefix].agreement
+        weights = {key: contents.totals[prefix + key] for key in agreement.weights}
+        state = {key: contents.totals[OPTIMIZER + key] for key in agreement.optimizer_tensors}
+        return Manifest(
+            **make_description(agreement, contents.records[prefix], extra, self._ranks).described(),
+            id=self._snapshot.save_id,
+            files=[],
+            configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},
+            digests={key: total.digest for key, total in weights.items()},
+            optimizer_files=[],
+            optimizer_digests={key: total.digest for key, total in state.items()},
+            nan_keys=[key for key, total in (weights | state).items() if total.has_nan],
         )
-
-    def _manifest_of(self, plan: SavePlan, prefixes: list[str], totals: Totals, configs: Mapping[str, str]) -> Manifest:
-        keys = {key.removeprefix(prefix): key for prefix in prefixes for key in totals.keys if key.startswith(prefix)}
-        nan_keys = set(totals.nan_keys)
-        manifest = make_manifest(
-            plan,
-            {bare: totals.digests[key] for bare, key in keys.items()},
-            [bare for bare, key in keys.items() if key in nan_keys],
-            self._ranks,
-        )
-        hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()}
-        changes = {"id": self._snapshot.save_id, "files": [], "optimizer_files": [], "configs": hashes}
-        return manifest.model_copy(update=changes)
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:
         return explained(f"save step {self.folder.step} to", self._root, "Older checkpoints are untouched.")
@@ -218,15 +204,3 @@ def _join_files(received: Mapping[int, Any]) -> _Table:
         for region in file["regions"]:
             region["tensor_set"] = set_numbers.setdefault(region["tensor_set"], len(set_numbers))
     return _Table(list(set_numbers), files)
-
-
-def _with_scalars(optimizer: SavedOptimizer | None, scalars: Scalars) -> SavedOptimizer | None:
-    if optimizer is None:
-        return None
-    states = dict(optimizer.state)
-    for name, values in scalars.items():
-        fields = dict(states[name].fields)
-        for field, value in values.items():
-            fields[field] = fields[field].model_copy(update={"value": value})
-        states[name] = states[name].model_copy(update={"fields": fields})
-    return optimizer.model_copy(update={"state": states})

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,6 +20,7 @@ from distgroups.checkpoint.running import run_manifest
 from distgroups.checkpoint.running.steps import running_checkpoint_at
 from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
 from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.stored.own_files import StoredValue, open_own_file
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.tilings import restore_tilings
@@ -44,6 +45,10 @@ class Checkpoint(contextlib.ExitStack):
     written_by: str = "distgroups"  # for messages
     side_files: Mapping[str, FileLocation | bytes] = {}  # such as a config or a tokenizer, by name
     unread: Sequence[str] = ()  # what else the source holds
+
+    # Each rank's own copies: how many ranks may have some, and how to read those of one, by its number.
+    _rank_count = 0
+    _read_copies: Callable[[int], dict[str, StoredValue]]
 
     @classmethod
     def open(cls, path: Paths, with_optimizer: bool = False) -> Checkpoint:
@@ -95,12 +100,12 @@ class Checkpoint(contextlib.ExitStack):
         return LATEST if self.manifest is None else ALGORITHMS[self.manifest.digest_version]
 
     @property
-    def lists_entries(self) -> bool:
+    def lists_module_values(self) -> bool:
         return self.manifest is not None and self.manifest.version > 1
 
     @property
-    def entries(self) -> Mapping[str, Any]:
-        """The state dict's entries that are no parameter or dense buffer, encoded."""
+    def module_values(self) -> Mapping[str, Any]:
+        """What the state dict had besides the catalog's dense tensors, encoded."""
         return {} if self.manifest is None else self.manifest.entries
 
     @functools.cached_property
@@ -120,13 +125,16 @@ class Checkpoint(contextlib.ExitStack):
         items: list[Entry | Buffer] = [*self.catalog.entries, *self.catalog.buffers]
         return {item.name: item.aliases for item in items if len(item.aliases) > 1 and item.name in self.weights.specs}
 
+    def own_copies(self, number: int, rank_count: int) -> dict[str, StoredValue]:
+        """What that rank had in place of the lowest rank's, by name. They mean nothing on another number of ranks."""
+        return self._read_copies(number) if rank_count == self._rank_count and number > 0 else {}
+
     def _read_from_run(self, files: RankFiles, other_model: str | None = None) -> None:
-        if other_model is None:
-            self.manifest = files.manifest.model
-            self.weights = files.source(run_manifest.WEIGHTS)
-        else:
-            self.manifest = files.manifest.other_models[other_model]
-            self.weights = files.source(run_manifest.model_prefix(other_model))
+        prefix = run_manifest.WEIGHTS if other_model is None else run_manifest.model_prefix(other_model)
+        self.manifest = files.manifest.model if other_model is None else files.manifest.other_models[other_model]
+        self.weights = files.source(prefix)
+        self._rank_count = len(files.manifest.files)
+        self._read_copies = lambda number: files.own_file(number).copies(prefix)
         _require_listed(self.weights, self.manifest.digests, complete=True)
         if self.manifest.optimizer is not None:
             self.optimizer_state = files.source(run_manifest.OPTIMIZER)
@@ -154,6 +162,8 @@ class Checkpoint(contextlib.ExitStack):
         self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, entry is not None)
         if self.manifest is None:
             return
+        self._rank_count = len(self.manifest.own_files)
+        self._read_copies = functools.partial(self._read_own_file, storage, self.manifest)
         if self.manifest.tilings:
             self.weights = self.weights.retiled(restore_tilings(self.manifest.tilings))
         _require_listed(self.weights, self.manifest.digests, complete=entry is not None)
@@ -162,6 +172,13 @@ class Checkpoint(contextlib.ExitStack):
             locations = [file_inside(storage, f"{folder}/{name}") for name in self.manifest.optimizer_files]
             self.optimizer_state = Source.of_files(self.title, self._open_files(locations))
             _require_listed(self.optimizer_state, self.manifest.optimizer_digests, complete=True)
+
+    def _read_own_file(self, storage: Storage, manifest: Manifest, number: int) -> dict[str, StoredValue]:
+        sha256 = manifest.own_files[number]
+        if sha256 is None:
+            return {}
+        location = FileLocation(storage, f"{names.save_folder(manifest.id)}/{run_manifest.rank_file(number)}")
+        return self.enter_context(open_own_file(location, sha256)).copies(run_manifest.WEIGHTS)
 
     def _open_files(self, locations: Iterable[FileLocation]) -> list[TensorFile]:
         files = []
@@ -233,11 +250,16 @@ def _read_weight_map(index: FileLocation) -> dict[str, FileLocation]:
 
 
 def _read_adapter_config(storage: Storage) -> dict[str, Any] | None:
-    """It is only compared with the model's, so the weights load without it."""
+    """None if the weights have come without one."""
+    if not storage.exists(names.ADAPTER_CONFIG):
+        return None
     try:
         return dict(json.loads(storage.read_bytes(names.ADAPTER_CONFIG)))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(
+            f"{storage.path(names.ADAPTER_CONFIG)} is damaged ({error}), so the adapter's scale is unknown. "
+            "Copy it again."
+        ) from error
 
 
 def file_inside(storage: Storage, name: Any) -> FileLocation:

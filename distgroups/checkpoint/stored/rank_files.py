@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,14 +15,13 @@ from distgroups.checkpoint.locations import FileLocation
 from distgroups.checkpoint.manifest import damaged_manifest
 from distgroups.checkpoint.running.run_manifest import (
     MANIFEST,
-    OWN_RECORD,
-    OwnRecord,
     SavedTensor,
     rank_file,
     read_ranges,
 )
 from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
 from distgroups.checkpoint.tensor_files import TensorSpec
@@ -47,6 +44,7 @@ class RankFiles(contextlib.ExitStack):
         self.title = folder.storage.path()
         self._storage = folder.storage
         self._opened: dict[int, Source] = {}
+        self._own_files: dict[int, OwnFile] = {}
         self._pieces: dict[tuple[int, ...], _Pieces] = {}  # by the tensor sets that a tensor is in
         with explained("read", folder.storage):
             self.manifest = folder.manifest
@@ -88,13 +86,11 @@ class RankFiles(contextlib.ExitStack):
             raise self._elsewhere("the first file of any node")
         return firsts[0]
 
-    def own_record(self, number: int) -> OwnRecord:
+    def own_file(self, number: int) -> OwnFile:
         self.require_file(number)
-        file = self.file(number)
-        data = file.read(OWN_RECORD).numpy().tobytes() if OWN_RECORD in file.specs else b""
-        if hashlib.sha256(data).hexdigest() != self.manifest.files[number].own_sha256:
-            raise DamagedCheckpointError(f"That rank's own state in {file.title} does not match its checksum.")
-        return OwnRecord.model_validate(json.loads(data))
+        if number not in self._own_files:
+            self._own_files[number] = OwnFile.read(self.file(number), self.manifest.files[number].own_sha256)
+        return self._own_files[number]
 
     def _tensor(self, saved: SavedTensor) -> StoredTensor:
         key = saved.key

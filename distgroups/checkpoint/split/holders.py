@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distgroups.backends import LiveModel
 from distgroups.base.errors import RankError
 from distgroups.base.text import Problem, bullets, by_reason, listing, name_ranks, template
-from distgroups.catalog import Buffer, Catalog, Entry
-from distgroups.checkpoint.global_names import GlobalNames
+from distgroups.checkpoint.split.global_names import GlobalNames
+from distgroups.checkpoint.state.job import State
 from distgroups.sharding.pieces import dtype_name
 
 
-class Share(NamedTuple):
+class ModelShare(NamedTuple):
     """A share of the model, and the ranks that have it. They may each hold only a shard of its tensors."""
 
     ranks: list[int]
@@ -36,31 +35,27 @@ class Holding(NamedTuple):
     is_shared: bool  # other stages may have it too
 
 
-def list_holdings(catalog: Catalog, live: LiveModel, entry_keys: Iterable[str], names: GlobalNames) -> list[Holding]:
+def list_holdings(state: State, names: GlobalNames) -> list[Holding]:
     shared = set(names.shared.values())
     holdings = []
-    items: list[Entry | Buffer] = [*catalog.entries, *(buffer for buffer in catalog.buffers if buffer.persistent)]
-    for item in items:
-        is_parameter = isinstance(item, Entry)
-        ref = live.parameters[item.name] if is_parameter else live.buffers[item.name]
-        spec = f"{dtype_name(ref.tensor.dtype)} {names.shape(item.name, live.shape(ref.tensor))}"
-        is_placed = not names.changes_nothing and names.is_placed(item.name)
-        name = names.of(item.name)
-        holdings.append(Holding(name, spec, is_parameter, is_placed, item.name in shared))
-    others = [*(buffer.name for buffer in catalog.buffers if not buffer.persistent), *entry_keys]
+    for name, weight in state.weights.items():
+        spec = f"{dtype_name(weight.tensor.dtype)} {names.shape(name, weight.shape)}"
+        is_placed = not names.changes_nothing and names.is_placed(name)
+        holdings.append(Holding(names.of(name), spec, weight.is_parameter, is_placed, name in shared))
+    others = [*(buffer.name for buffer in state.catalog.buffers if not buffer.persistent), *state.module_values]
     return holdings + [Holding(names.of(name), None, False, True, False) for name in others]
 
 
-def group_shares(messages: Mapping[int, Sequence[Any]]) -> list[Share]:
-    """A reducer. Each rank sends a hash of all that it holds, and then the fields of a `Share` but the first."""
-    shares: dict[str, Share] = {}
+def group_shares(messages: Mapping[int, Sequence[Any]]) -> list[ModelShare]:
+    """A reducer. Each rank sends a hash of all that it holds, and then the fields of a `ModelShare` but the first."""
+    shares: dict[str, ModelShare] = {}
     for rank in sorted(messages):
         its_hash, *fields = messages[rank]
-        shares.setdefault(its_hash, Share([], *fields)).ranks.append(rank)
+        shares.setdefault(its_hash, ModelShare([], *fields)).ranks.append(rank)
     return list(shares.values())
 
 
-def find_holders(shares: Sequence[Share], messages: Mapping[int, Any]) -> list[tuple[list[int], list[str]]]:
+def find_holders(shares: Sequence[ModelShare], messages: Mapping[int, Any]) -> list[tuple[list[int], list[str]]]:
     """A reducer: the numbers of some shares, with the names that just those hold. Each share's first rank sends."""
     holdings: dict[str, dict[int, Holding]] = defaultdict(dict)
     for number, share in enumerate(shares):
@@ -80,7 +75,7 @@ def find_holders(shares: Sequence[Share], messages: Mapping[int, Any]) -> list[t
 _Holdings = Mapping[str, Mapping[int, Holding]]  # by name, and then by the number of the share
 
 
-def _require_whole_stages(shares: Sequence[Share], holdings: _Holdings) -> None:
+def _require_whole_stages(shares: Sequence[ModelShare], holdings: _Holdings) -> None:
     numbers_by_stage = defaultdict(set)
     for number, share in enumerate(shares):
         numbers_by_stage[share.stage].add(number)
@@ -99,7 +94,7 @@ def _require_whole_stages(shares: Sequence[Share], holdings: _Holdings) -> None:
     raise _differ(shares, "The ranks have different tensors", problems, f"{remedy} Otherwise build one model on all.")
 
 
-def _require_one_stage_each(shares: Sequence[Share], holdings: _Holdings) -> None:
+def _require_one_stage_each(shares: Sequence[ModelShare], holdings: _Holdings) -> None:
     """Buffers may repeat, as a table of positions does. A save compares their values."""
     problems = []
     for name, held in holdings.items():
@@ -116,7 +111,7 @@ def _require_one_stage_each(shares: Sequence[Share], holdings: _Holdings) -> Non
         raise _differ(shares, "Several pipeline stages have parameters of one name", problems, remedy)
 
 
-def _require_same_specs(shares: Sequence[Share], holdings: _Holdings) -> None:
+def _require_same_specs(shares: Sequence[ModelShare], holdings: _Holdings) -> None:
     problems = []
     for name, held in holdings.items():
         numbers_by_spec = defaultdict(list)
@@ -131,13 +126,13 @@ def _require_same_specs(shares: Sequence[Share], holdings: _Holdings) -> None:
         raise _differ(shares, "The ranks have different shapes or dtypes under one name", problems, remedy)
 
 
-def _differ(shares: Sequence[Share], what: str, problems: Iterable[Problem], remedy: str) -> RankError:
+def _differ(shares: Sequence[ModelShare], what: str, problems: Iterable[Problem], remedy: str) -> RankError:
     majority = max(shares, key=lambda share: len(share.ranks))
     minority = sorted(rank for share in shares if share is not majority for rank in share.ranks)
     return RankError(f"{what}:{bullets(by_reason(problems))}{remedy}", tuple(minority))
 
 
-def _name_shares(shares: Sequence[Share], numbers: Iterable[int]) -> str:
+def _name_shares(shares: Sequence[ModelShare], numbers: Iterable[int]) -> str:
     return name_ranks(rank for number in numbers for rank in shares[number].ranks)
 
 

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from distgroups.backends import LiveModel
-from distgroups.catalog import Catalog
-from distgroups.checkpoint.global_names import GlobalNames, has_rank_prefixes
-from distgroups.checkpoint.global_view import GlobalView, SplitView
-from distgroups.checkpoint.holders import Share, group_shares, list_holdings
+from distgroups.checkpoint.split.global_names import GlobalNames, has_rank_prefixes
+from distgroups.checkpoint.split.global_view import GlobalView, SplitView
+from distgroups.checkpoint.split.holders import ModelShare, group_shares, list_holdings
+from distgroups.checkpoint.state.job import State
 from distgroups.sharding.agreement import short_hash
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.ranks import Ranks
 
 
-def place(
-    catalog: Catalog,
-    live: LiveModel,
-    entry_keys: Collection[str],
-    layout: Layout,
-    ranks: Ranks,
-    stored_keys: Iterable[str] | None = None,
-) -> GlobalView:
+def make_view(state: State, layout: Layout, ranks: Ranks, stored_keys: Iterable[str] | None = None) -> GlobalView:
     """Collective, with one exchange in an ordinary job. A load passes the keys of its checkpoint."""
+    catalog, live = state.catalog, state.live
     with ranks.fail_at_next_collective():
         names = GlobalNames(catalog, live, layout)
         unnamed = names.first_unnamed
@@ -30,28 +23,28 @@ def place(
             names.use_rank_prefix(ranks.members.index(ranks.rank))
     stage = live.pipeline_stage() if layout.stage is None else layout.stage
 
-    def exchange_shares() -> list[Share]:
+    def exchange_shares() -> list[ModelShare]:
         with ranks.fail_at_next_collective():
             shared = {label: names.aliases(catalog[name]) for label, name in names.shared.items()}
-            holdings = list_holdings(catalog, live, entry_keys, names)
+            holdings = list_holdings(state, names)
             model_hash = short_hash([[one for one in holdings if one.spec], stage, names.changes_nothing])
             fields = [model_hash, stage, layout.part, unnamed, shared]
             own_hash = short_hash([[one.name for one in holdings if not one.spec], fields])
-        return [Share(*share) for share in ranks.reduce([own_hash, *fields], group_shares)]
+        return [ModelShare(*share) for share in ranks.reduce([own_hash, *fields], group_shares)]
 
     shares = exchange_shares()
     if len({share.model_hash for share in shares}) == 1 and names.changes_nothing:
-        return GlobalView(catalog, live)
+        return GlobalView(catalog, is_speaker=ranks.is_first)
     stages_by_rank = _stages_that_count_from_zero(shares) if stored_keys is None else []
     if stages_by_rank:
         if stage in stages_by_rank:
             names.use_rank_prefix(ranks.members.index(ranks.rank))
         shares = exchange_shares()
     names.use_ties(_names_of_ties(shares))
-    return SplitView(catalog, live, entry_keys, names, shares, ranks)
+    return SplitView(state, names, shares, ranks)
 
 
-def _stages_that_count_from_zero(shares: Sequence[Share]) -> list[int | str | None]:
+def _stages_that_count_from_zero(shares: Sequence[ModelShare]) -> list[int | str | None]:
     """Those whose ranks all begin their local tensors with one name. Otherwise the names are global already."""
     found = []
     for stage in dict.fromkeys(share.stage for share in shares):
@@ -62,7 +55,7 @@ def _stages_that_count_from_zero(shares: Sequence[Share]) -> list[int | str | No
     return found
 
 
-def _names_of_ties(shares: Sequence[Share]) -> dict[str, list[str]]:
+def _names_of_ties(shares: Sequence[ModelShare]) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for share in shares:
         for label, aliases in share.shared.items():

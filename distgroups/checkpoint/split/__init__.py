@@ -1,0 +1,1 @@
+"""The ranks' states as one, with experts and stages under their global names."""

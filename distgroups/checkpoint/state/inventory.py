@@ -1,0 +1,98 @@
+"""What a save stores of one rank's `State`: pieces of tensors, and records for the manifest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from distgroups.backends import peft_models
+from distgroups.base.errors import CheckpointError
+from distgroups.base.text import name_list
+from distgroups.checkpoint import optimizer_state, schedule_records
+from distgroups.checkpoint.manifest import ParamState, SavedGroup, SavedScheduler
+from distgroups.checkpoint.optimizer_additions import with_additions
+from distgroups.checkpoint.state import module_values
+from distgroups.checkpoint.state.items import ShardedItem
+from distgroups.checkpoint.state.job import State, Weight
+from distgroups.checkpoint.state.module_values import EncodedValue
+from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.sharding.pieces import Piece, as_bytes, has_own_memory
+from distgroups.sharding.ranks import Ranks
+
+
+class Records(NamedTuple):
+    """All that is no tensor. It is plain data, which stays as it is when training goes on."""
+
+    module_values: dict[str, Any]  # encoded
+    left_out: list[str]  # the module values that only say how to read a weight which is left out
+    groups: list[SavedGroup]
+    param_states: dict[str, ParamState]
+    schedulers: list[SavedScheduler]
+    adapter_scaling: dict[str, dict[str, Any]]
+
+
+class Inventory(NamedTuple):
+    """The pieces are the live memory."""
+
+    weights: dict[str, ShardedItem]
+    module_values: dict[str, EncodedValue]
+    optimizer_items: dict[str, list[ShardedItem]]  # by the parameter that they belong to
+    records: Records
+
+    def outline(self) -> list[Any]:
+        """All but the values, as JSON data."""
+        items = [*self.weights.values(), *(item for some in self.optimizer_items.values() for item in some)]
+        specs = {item.key: item.spec for item in items}
+        for value in self.module_values.values():
+            specs |= {key: TensorSpec.of(tensor) for key, tensor in value.tensors.items()}
+        listed = [(key, shape, str(dtype)) for key, (shape, dtype) in specs.items()]
+        return [listed, [group.names for group in self.records.groups]]
+
+
+def take_inventory(state: State, trainable_only: bool, ranks: Ranks) -> Inventory:
+    """It sends no message. Whatever could not be stored, or would not come back as it is, is refused here."""
+    frozen = {entry.name for entry in state.catalog if not entry.trainable} if trainable_only else set()
+    left_out = module_values.of_frozen_weights(state.module_values, frozen) if trainable_only else set()
+    encoded = module_values.encode({key: one for key, one in state.module_values.items() if key not in left_out})
+    shapes = {name: weight.shape for name, weight in state.weights.items()}
+    params = with_additions(state.params)
+    described = optimizer_state.describe_states(params, shapes, ranks)
+    weights = weight_items({name: weight for name, weight in state.weights.items() if name not in frozen})
+    return Inventory(
+        weights=weights,
+        module_values=encoded,
+        optimizer_items={name: one.items for name, one in described.items()},
+        records=Records(
+            module_values={key: value.data for key, value in encoded.items()},
+            left_out=sorted(left_out),
+            groups=optimizer_state.describe_groups(state.optimizers, params),
+            param_states={name: one.record for name, one in described.items() if one.record is not None},
+            schedulers=[schedule_records.record(scheduler) for scheduler in state.schedulers],
+            adapter_scaling=peft_models.scaling_by_adapter(state.live),
+        ),
+    )
+
+
+def weight_items(weights: Mapping[str, Weight]) -> dict[str, ShardedItem]:
+    refuse_opaque({name: weight.piece for name, weight in weights.items()})
+    for name, weight in weights.items():
+        if len(weight.refs) > 1 and not _are_equal(weight.tensor, weight.split_copies):
+            raise CheckpointError(
+                f"The buffer {name} was shared when it was cataloged, and its copies now differ. Take a new catalog."
+            )
+    return {name: ShardedItem(name, weight.spec, weight.piece) for name, weight in weights.items()}
+
+
+def refuse_opaque(pieces: Mapping[str, Piece]) -> None:
+    opaque = [name for name, piece in pieces.items() if not has_own_memory(piece.data)]
+    if opaque:
+        raise CheckpointError(
+            f"{name_list(opaque)} are sparse, quantized or made of other tensors, so their bytes are not their values. "
+            "Save and load before converting them; or, if they are frozen, pass trainable_only=True."
+        )
+
+
+def _are_equal(first: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
+    return all(torch.equal(as_bytes(first), as_bytes(other).to(first.device)) for other in others)

@@ -1,0 +1,131 @@
+"""`describe`: what one rank has of a job at this moment. Every save, load and digest starts here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distgroups.backends import LiveModel, OptimizerAdapter, TensorRef, module_state, open_optimizers
+from distgroups.backends.module_state import ModuleValue
+from distgroups.backends.optimizers import open_master_keepers
+from distgroups.base.errors import CheckpointError
+from distgroups.base.text import name_list
+from distgroups.catalog import Catalog, changes
+from distgroups.checkpoint.optimizer_state import NamedParam, name_params
+from distgroups.checkpoint.schedule_records import LiveScheduler, open_schedulers
+from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.planning import Plan, catalog_of
+from distgroups.sharding.pieces import Piece, Shape
+
+
+class Job(NamedTuple):
+    """What a call was given to save or to fill."""
+
+    plan_or_catalog: Plan | Catalog
+    model: nn.Module
+    optimizer: Any = None
+    scheduler: Any = None
+
+
+class Weight(NamedTuple):
+    """A parameter or a dense, persistent buffer."""
+
+    refs: list[TensorRef]  # one for each of its names
+    shape: Shape  # of the whole tensor
+    piece: Piece
+    is_parameter: bool
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.refs[0].tensor
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.shape, self.piece.data.dtype)
+
+    @property
+    def split_copies(self) -> list[torch.Tensor]:
+        """`Module.to` keeps a parameter shared, but gives each name of a shared buffer a tensor of its own."""
+        return list(dict.fromkeys(ref.tensor for ref in self.refs))[1:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """It refers to the live objects, and is good until the job takes its next step.
+
+    The names are this rank's own, until a `GlobalView` gives it those of the whole model.
+    """
+
+    live: LiveModel  # this always has the rank's own names
+    catalog: Catalog  # in which all is trainable that is so now, or was when it was cataloged
+    plan: Plan | None = None
+    weights: dict[str, Weight]
+    module_values: dict[str, ModuleValue]  # the rest of the state dict
+    optimizers: list[OptimizerAdapter] = field(default_factory=list)
+    params: list[NamedParam] = field(default_factory=list)
+    schedulers: list[LiveScheduler] = field(default_factory=list)
+    masters: list[NamedParam] = field(default_factory=list)  # see `with_masters`
+
+
+def describe(job: Job) -> State:
+    """It makes no collective call, and runs the modules' own `state_dict` code."""
+    live = LiveModel(job.model)
+    module_values = module_state.module_values(live)  # first: a layer may unpack its weight when it is asked
+    state = describe_tensors(catalog_of(job.plan_or_catalog), live)
+    parameters = _parameters(state)
+    optimizers = open_optimizers(live, job.optimizer)
+    return replace(
+        state,
+        plan=job.plan_or_catalog if isinstance(job.plan_or_catalog, Plan) else None,
+        module_values=module_values | state.module_values,
+        optimizers=optimizers,
+        params=name_params(parameters, optimizers),
+        schedulers=open_schedulers(live, parameters, job.scheduler),
+    )
+
+
+def describe_tensors(catalog: Catalog, live: LiveModel) -> State:
+    """Of the parameters and buffers alone. A buffer that is sparse, or newer than the catalog, is a module value."""
+    found = changes.since(catalog.entries, catalog.buffers, live)
+    changes.refuse([change for change in found if not change.comes_with_training])
+    refs_by_name = {entry.name: [live.parameters[alias] for alias in entry.aliases] for entry in catalog}
+    for buffer in catalog.buffers:
+        if buffer.persistent and live.buffers[buffer.name].tensor.layout == torch.strided:
+            refs_by_name[buffer.name] = [live.buffers[alias] for alias in buffer.aliases]
+    on_meta = [name for name, refs in refs_by_name.items() if refs[0].tensor.is_meta]
+    if on_meta:
+        raise CheckpointError(
+            f"{name_list(on_meta)} are on the meta device. Call distgroups.materialize(model, device) first."
+        )
+    weights = {
+        name: Weight(refs, live.shape(refs[0].tensor), live.piece(refs[0].tensor), name in live.parameters)
+        for name, refs in refs_by_name.items()
+    }
+    in_weights = {ref.name for refs in refs_by_name.values() for ref in refs}
+    other_buffers = {
+        name: ModuleValue.of_buffer(ref)
+        for name, ref in live.buffers.items()
+        if ref.persistent and name not in in_weights
+    }
+    return State(live=live, catalog=_with_unfrozen(catalog, live), weights=weights, module_values=other_buffers)
+
+
+def with_masters(state: State) -> State:
+    """Add the master copies, which a load must keep in step with the weights even if it is given no optimizer."""
+    params = name_params(_parameters(state), open_master_keepers(state.live, state.optimizers))
+    return replace(state, masters=[param for param in params if param.held.has_master])
+
+
+def _parameters(state: State) -> dict[str, torch.Tensor]:
+    return {name: weight.tensor for name, weight in state.weights.items() if weight.is_parameter}
+
+
+def _with_unfrozen(catalog: Catalog, live: LiveModel) -> Catalog:
+    unfrozen = {one.name for one in catalog if not one.trainable and live.parameters[one.name].tensor.requires_grad}
+    if not unfrozen:
+        return catalog
+    entries = [replace(entry, trainable=True) if entry.name in unfrozen else entry for entry in catalog]
+    return replace(catalog, entries=tuple(entries))

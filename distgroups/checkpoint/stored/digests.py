@@ -1,0 +1,76 @@
+"""Checksums and digests of stored tensors, from their bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from distgroups.base.errors import DamagedCheckpointError
+from distgroups.base.text import name_list
+from distgroups.checkpoint.progress import Progress
+from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.sharding.checksum import Algorithm
+from distgroups.sharding.pieces import Piece, Region, dtype_name
+
+
+class StoredRegion(NamedTuple):
+    source: Source
+    key: str
+    region: Region
+
+    @classmethod
+    def whole(cls, source: Source, key: str) -> StoredRegion:
+        return cls(source, key, Region.whole(source.specs[key].shape))
+
+    @property
+    def spec(self) -> TensorSpec:
+        return self.source.specs[self.key]
+
+    @property
+    def nbytes(self) -> int:
+        return self.region.numel * self.spec.dtype.itemsize
+
+
+def stored_digests(
+    source: Source, keys: Iterable[str], algorithm: Algorithm, progress: Progress | None = None
+) -> dict[str, str]:
+    """Computed from the bytes, not taken from the manifest."""
+    regions = [StoredRegion.whole(source, key) for key in keys]
+    sums = stored_checksums(regions, algorithm, progress)
+    return {one.key: digest_of(total, one.spec, algorithm) for one, total in zip(regions, sums, strict=True)}
+
+
+def stored_checksums(
+    regions: Sequence[StoredRegion], algorithm: Algorithm, progress: Progress | None = None
+) -> list[int]:
+    """The checksum of each region. All their blocks go through the kernel as one batch."""
+    owners = []  # for each block, the number of its region
+
+    def blocks() -> Iterator[Piece]:
+        for number, stored in enumerate(regions):
+            for block in stored.source.stream(stored.key, stored.region):
+                owners.append(number)
+                yield block
+            if progress is not None:
+                progress.advance(stored.nbytes)
+
+    block_sums = algorithm.checksums(blocks())
+    totals = [0] * len(regions)
+    for number, block_sum in zip(owners, block_sums, strict=True):
+        totals[number] = (totals[number] + block_sum) % algorithm.modulus
+    return totals
+
+
+def digest_of(checksum: int, spec: TensorSpec, algorithm: Algorithm) -> str:
+    return algorithm.finish(checksum, dtype_name(spec.dtype), spec.shape)
+
+
+def require_digests(found: Mapping[str, str], saved: Mapping[str, str | None], title: str) -> None:
+    """A tensor that was saved with no digest passes."""
+    damaged = [key for key, digest in saved.items() if digest is not None and found.get(key) != digest]
+    if damaged:
+        raise DamagedCheckpointError(
+            f"{name_list(damaged)} in {title} do not match the digests that were saved with them. "
+            "The files were damaged or edited; use another copy or an earlier step."
+        )

@@ -1,0 +1,57 @@
+"""What one rank has stored for itself: its objects' state, and its copies of what differs from the lowest rank's."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from distgroups.base.errors import DamagedCheckpointError
+from distgroups.checkpoint.format import values
+from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.running.run_manifest import OWN, OWN_RECORD, OwnRecord
+from distgroups.checkpoint.stored.digests import require_digests, stored_digests
+from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.sharding.checksum import LATEST
+
+
+class StoredValue(NamedTuple):
+    data: Any  # encoded
+    source: Source  # of the tensors that it refers to
+
+
+class OwnFile(NamedTuple):
+    record: OwnRecord
+    source: Source
+
+    @classmethod
+    def read(cls, source: Source, sha256: str) -> OwnFile:
+        data = source.read(OWN_RECORD).numpy().tobytes() if OWN_RECORD in source.specs else b""
+        if hashlib.sha256(data).hexdigest() != sha256:
+            raise DamagedCheckpointError(f"That rank's own state in {source.title} does not match its checksum.")
+        return cls(OwnRecord.model_validate(json.loads(data)), source)
+
+    def check(self, keys: Iterable[str]) -> None:
+        """Hold these tensors to their digests."""
+        saved = {key: self.record.digests.get(key, "") for key in keys}
+        found = stored_digests(self.source, [key for key in saved if key in self.source.specs], LATEST)
+        require_digests(found, saved, self.source.title)
+
+    def copies(self, prefix: str) -> dict[str, StoredValue]:
+        """Those of one model, by name. They have been checked."""
+        in_version_2 = {name: values.reference(name.removeprefix(prefix)) for name in self.record.buffers}
+        stored = in_version_2 | self.record.copies
+        by_name = {name.removeprefix(prefix): data for name, data in stored.items() if name.startswith(prefix)}
+        keys = {key: OWN + prefix + key for key in values.tensor_keys(list(by_name.values()))}
+        self.check(keys.values())
+        source = Source(self.source.title, {key: self.source.tensors[own_key] for key, own_key in keys.items()})
+        return {name: StoredValue(data, source) for name, data in by_name.items()}
+
+
+@contextlib.contextmanager
+def open_own_file(location: FileLocation, sha256: str) -> Iterator[OwnFile]:
+    file = TensorFile.open(location)
+    with contextlib.closing(file.file):
+        yield OwnFile.read(Source.of_files(location.path, [file]), sha256)
