@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
-from distgroups.backends.surroundings import process_group_of
+from distgroups.backends.hooks.surroundings import process_group_of
 from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.sharding.all_to_all import AllToAll
 from scripts.gpu_checks import digests, training

@@ -4,8 +4,8 @@
 answer questions about its optimizers. Neither is collective.
 """
 
-from distgroups.backends.adapter import ModuleNode, TensorRef
-from distgroups.backends.live import LiveModel
+from distgroups.backends.models.adapter import ModuleNode, TensorRef
+from distgroups.backends.models.live import LiveModel
 from distgroups.backends.optimizers import OptimizerAdapter, OptimizerParam, open_optimizers
 
 __all__ = ["LiveModel", "ModuleNode", "OptimizerAdapter", "OptimizerParam", "TensorRef", "open_optimizers"]

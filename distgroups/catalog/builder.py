@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from distgroups.backends import LiveModel, ModuleNode, TensorRef, transformers_models
+from distgroups.backends import LiveModel, ModuleNode, TensorRef
+from distgroups.backends.libraries import transformers_internals
 from distgroups.base.errors import CatalogError
 from distgroups.catalog import roles
 from distgroups.catalog.context import Landmarks, ModuleContext, Position, block_context, child_context
@@ -101,7 +102,7 @@ class EntryBuilder:
 
     def _find_embeddings(self, node: ModuleNode) -> None:
         for side in ("output", "input"):
-            module = transformers_models.embeddings(node.module, side)
+            module = transformers_internals.embeddings(node.module, side)
             if isinstance(module, nn.Module):
                 unwrapped = LiveModel(module).root.module
                 self._embeddings_sides[id(unwrapped)] = side

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from distgroups.backends import tensor_tags
+from distgroups.backends.libraries import torch_internals
 from distgroups.base.errors import CatalogError
 from distgroups.catalog.entry import Entry, FrozenDict, freeze
 
@@ -31,7 +31,7 @@ class Parameter(nn.Parameter):
     tags: dict[str, Any]
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True, **tags: Any) -> Parameter:
-        tensor_tags.allow_foreach_kernels(Parameter)
+        torch_internals.allow_foreach_kernels(Parameter)
         self: Any = super().__new__(cls, data.detach(), requires_grad)
         # accelerate rebuilds a parameter as cls(data, **vars(parameter)).
         self.tags = {**tags.pop("tags", {}), **tags}
@@ -66,7 +66,7 @@ def tags_of(tensor: torch.Tensor, name: str) -> FrozenDict:
 
 def _all_tags(tensor: torch.Tensor) -> dict[str, Any]:
     own = tensor.__dict__.get("tags")
-    return {**(own if isinstance(own, dict) else {}), **tensor_tags.attribute_tags(tensor)}
+    return {**(own if isinstance(own, dict) else {}), **torch_internals.attribute_tags(tensor)}
 
 
 def frozen_tags(tags: Any, name: str) -> FrozenDict:

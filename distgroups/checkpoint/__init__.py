@@ -1,8 +1,8 @@
 """Checkpoints by canonical name, in safetensors."""
 
-from distgroups.checkpoint.digesting import digest
-from distgroups.checkpoint.loading import LoadResult, load, update
+from distgroups.checkpoint.inspecting.digest import digest
+from distgroups.checkpoint.loading.load import LoadResult, load, update
 from distgroups.checkpoint.running.checkpoints import Checkpoints
-from distgroups.checkpoint.saving import save
+from distgroups.checkpoint.saving.save import save
 
 __all__ = ["Checkpoints", "LoadResult", "digest", "load", "save", "update"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from distgroups.base import text
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.comparison import Difference, compare
+from distgroups.checkpoint.inspecting.diff import Difference, compare
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.sharding.checksum import ALGORITHMS

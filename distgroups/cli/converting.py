@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from distgroups.base import text
-from distgroups.checkpoint.conversion import converting
-from distgroups.checkpoint.conversion.writing import Conversion
+from distgroups.checkpoint.converting import convert as converting
+from distgroups.checkpoint.converting.writing import Conversion
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.cli.output import stdout_to_stderr
 from distgroups.rehearsal.models import meta_model

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distgroups.backends.deepspeed_setup import warn_once_if_too_old
+from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
 from distgroups.base.arguments import require_counts
 from distgroups.base.documents import MAX_DEPTH, read_document
 from distgroups.base.errors import ConfigError, require

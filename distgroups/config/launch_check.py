@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from distgroups.backends.deepspeed_setup import warn_once_if_too_old
+from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError, missing_extra
 from distgroups.base.report import Report

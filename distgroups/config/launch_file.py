@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distgroups.backends import accelerate_schema
+from distgroups.backends.libraries import accelerate_internals
 from distgroups.base.documents import read_document
 from distgroups.base.errors import ConfigError
 from distgroups.config.check import read_deepspeed_config, require_json_structure
@@ -41,7 +41,7 @@ class LaunchFile(NamedTuple):
     @property
     def fsdp(self) -> dict[str, Any]:
         """With the launcher's defaults for what the file leaves out."""
-        return {**accelerate_schema.launcher_defaults(), **self.options("fsdp_config")}
+        return {**accelerate_internals.launcher_defaults(), **self.options("fsdp_config")}
 
     @property
     def fsdp_version(self) -> str:

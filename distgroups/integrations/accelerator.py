@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from distgroups.backends.deepspeed_setup import run_on_cpu, warn_once_if_too_old
+from distgroups.backends.libraries.deepspeed_internals import run_on_cpu, warn_once_if_too_old
 from distgroups.base.errors import BackendError
 from distgroups.base.patches import PROCESS_WIDE
 

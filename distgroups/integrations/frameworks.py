@@ -8,7 +8,7 @@ from typing import Any
 
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError, require
-from distgroups.checkpoint.locations import absolute
+from distgroups.checkpoint.storage.locations import absolute
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.optimizers import Elementwise, Makers
 from distgroups.planning import Plan

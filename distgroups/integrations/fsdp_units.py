@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from distgroups.backends import LiveModel, accelerate_internals, transformers_models
-from distgroups.backends.fsdp1 import NEEDS_ORIG_PARAMS
+from distgroups.backends import LiveModel
+from distgroups.backends.libraries import accelerate_internals, transformers_internals
+from distgroups.backends.models.fsdp1 import NEEDS_ORIG_PARAMS
 from distgroups.base.errors import BackendError
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
@@ -90,7 +91,7 @@ def _ancestors(name: str, modules: dict[str, nn.Module]) -> set[nn.Module]:
 def _embedding_unit_splits_ties(model: nn.Module, catalog: Catalog) -> bool:
     """Whether the input embedding or the head is tied to anything but each other's weight."""
     in_unit: set[nn.Module] = set()
-    for end in (transformers_models.embeddings(model, "input"), transformers_models.embeddings(model, "output")):
+    for end in (transformers_internals.embeddings(model, "input"), transformers_internals.embeddings(model, "output")):
         if isinstance(end, nn.Module):
             in_unit.update(end.modules())
     params = LiveModel(model).parameters

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from distgroups.backends.lightning_internals import logged_step, remaining_loss_scale
+from distgroups.backends.libraries.lightning_internals import logged_step, remaining_loss_scale
 from distgroups.integrations.monitor import Monitor, MonitoredRun
 
 

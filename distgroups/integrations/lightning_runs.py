@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from distgroups.backends.lightning_internals import (
+from distgroups.backends.libraries.lightning_internals import (
     has_ended_epoch,
     restore_progress,
     split_progress,
@@ -20,9 +20,9 @@ from distgroups.backends.lightning_internals import (
 )
 from distgroups.base.errors import CheckpointError, ConfigError
 from distgroups.checkpoint import Checkpoints
-from distgroups.checkpoint.locations import Location
-from distgroups.checkpoint.running.objects import Kept
-from distgroups.checkpoint.running.random_state import RandomState
+from distgroups.checkpoint.state.objects import Kept
+from distgroups.checkpoint.state.random_state import RandomState
+from distgroups.checkpoint.storage.locations import Location
 from distgroups.integrations.lightning import PlanCallback
 from distgroups.integrations.monitor import Monitor
 

@@ -17,8 +17,8 @@ from distgroups.base.report import Report, VerificationError
 from distgroups.integrations.training_audit import TrainingAudit
 from distgroups.planning import Plan
 from distgroups.planning.grouping import Group
+from distgroups.ranks.collectives import require_timeout
 from distgroups.sharding.layout import Layout, resolve_layout
-from distgroups.sharding.ranks import require_timeout
 from distgroups.verification import ignored_codes, verify
 from distgroups.verification.stats import stats_of_groups
 from distgroups.verification.training.history import FIRST_STEPS

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distgroups.backends import LiveModel, suitability
+from distgroups.backends import LiveModel
+from distgroups.backends.optimizers import suitability
 from distgroups.backends.optimizers.whole import making_delegate
 from distgroups.base.errors import ConfigError
 from distgroups.optim import WholeTensorOptimizer

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from distgroups import verification
-from distgroups.backends import accelerate_internals
+from distgroups.backends.libraries import accelerate_internals
 from distgroups.backends.optimizers.whole import LabelPart
 from distgroups.base.errors import BackendError, ConfigError, PlanError
 from distgroups.base.patches import Patches

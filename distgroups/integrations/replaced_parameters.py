@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from distgroups.backends import LiveModel, TensorRef, accelerate_internals
+from distgroups.backends import LiveModel, TensorRef
+from distgroups.backends.libraries import accelerate_internals
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
-from distgroups.backends import trainer_internals
+from distgroups.backends.libraries import trainer_internals
 from distgroups.base.patches import Patches
-from distgroups.checkpoint.locations import Location
+from distgroups.checkpoint.storage.locations import Location
 from distgroups.config.plans import require_plan
 from distgroups.integrations import deepspeed_blocks, trainer_export, trainer_runs, trainer_settings
 from distgroups.integrations.accelerator import refuse_srun_without_launcher

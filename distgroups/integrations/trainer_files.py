@@ -10,7 +10,6 @@ from pathlib import Path
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
-from distgroups.checkpoint import names
 from distgroups.checkpoint.foreign import deepspeed
 from distgroups.checkpoint.foreign.contents import expecting
 from distgroups.checkpoint.foreign.frameworks import (
@@ -22,8 +21,9 @@ from distgroups.checkpoint.foreign.frameworks import (
 from distgroups.checkpoint.foreign.pickles import StandIn, read_archive
 from distgroups.checkpoint.foreign.positions import NameGroups
 from distgroups.checkpoint.foreign.torch_optimizers import own_names
-from distgroups.checkpoint.locations import file_at, storage_at
-from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
+from distgroups.checkpoint.format import names
+from distgroups.checkpoint.format.saved_folder import current_save_id, read_manifest
+from distgroups.checkpoint.storage.locations import file_at, storage_at
 
 _FSDP_OPTIMIZER_FILE = "optimizer.bin"
 _TRAINERS_WEIGHTS = ("model.safetensors*", "model-*-of-*.safetensors")

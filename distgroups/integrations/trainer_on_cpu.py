@@ -6,8 +6,8 @@ import os
 from datetime import timedelta
 from typing import Any
 
-from distgroups.backends import accelerate_internals
-from distgroups.backends.deepspeed_setup import run_on_cpu
+from distgroups.backends.libraries import accelerate_internals
+from distgroups.backends.libraries.deepspeed_internals import run_on_cpu
 from distgroups.base.patches import PROCESS_WIDE
 from distgroups.integrations.accelerator import launcher_flag
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from distgroups.backends.accelerate_internals import lend_defaults
-from distgroups.backends.trainer_internals import Original
+from distgroups.backends.libraries.accelerate_internals import lend_defaults
+from distgroups.backends.libraries.trainer_internals import Original
 from distgroups.base.errors import ConfigError
 from distgroups.base.patches import Patches
 from distgroups.integrations import deepspeed_blocks, deepspeed_settings, trainer_settings

@@ -12,20 +12,20 @@ from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.fsdp import StateDictType
 
 from distgroups import checkpoint
-from distgroups.backends.loss_scales import EngineCounters
-from distgroups.backends.process_groups import open_ranks
-from distgroups.backends.trainer_internals import Original
+from distgroups.backends.libraries.torch_internals import open_ranks
+from distgroups.backends.libraries.trainer_internals import Original
+from distgroups.backends.optimizers.loss_scales import EngineCounters
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, DistgroupsError, warn
 from distgroups.base.text import name_list
-from distgroups.checkpoint import loading
 from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS, Request
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.positions import NameGroups, trainers_groups
+from distgroups.checkpoint.loading.load import apply_load, check_load
 from distgroups.checkpoint.state.job import Job
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.trainer_files import Format
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
 
 _REMEDY = (
     "Run `distgroups convert` on it, and resume from the new folder. "
@@ -167,14 +167,14 @@ class Resumer:
             try:
                 with ranks.fail_together(long_running=True):
                     theirs = open_files.enter_context(open_foreign(folder, request))
-                plan = loading.check_load(job, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
+                plan = check_load(job, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
             except DamagedCheckpointError:
                 raise
             except CheckpointError as error:
                 if is_native and groups == self._planned_groups():
                     return False
                 raise CheckpointError(f"{error} {_REMEDY}") from error
-            self._warn_of_fresh(folder, loading.apply_load(plan, ranks))
+            self._warn_of_fresh(folder, apply_load(plan, ranks))
         return True
 
     def _planned_groups(self) -> NameGroups:

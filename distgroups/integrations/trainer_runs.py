@@ -13,14 +13,15 @@ from typing import Any
 from transformers.trainer_utils import get_last_checkpoint
 
 from distgroups import checkpoint
-from distgroups.backends import LiveModel, peft_models, trainer_internals
-from distgroups.backends.trainer_internals import Original
+from distgroups.backends import LiveModel
+from distgroups.backends.libraries import peft_internals, trainer_internals
+from distgroups.backends.libraries.trainer_internals import Original
 from distgroups.base.errors import CheckpointError, ConfigError
 from distgroups.base.text import listing
 from distgroups.checkpoint import Checkpoints
-from distgroups.checkpoint.locations import Location, absolute, storage_at
-from distgroups.checkpoint.running.random_state import RandomState
 from distgroups.checkpoint.running.resuming import newest_extra
+from distgroups.checkpoint.state.random_state import RandomState
+from distgroups.checkpoint.storage.locations import Location, absolute, storage_at
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.trainer_resuming import Resumer
 
@@ -177,7 +178,7 @@ class RunKeeper(Resumer):
                 scheduler=trainer.lr_scheduler,
                 keep=max(trainer.args.save_total_limit or 0, 0) or None,
                 layout=self._monitor.layout,
-                trainable_only=peft_models.is_peft_model(LiveModel(trainer.model)),
+                trainable_only=peft_internals.is_peft_model(LiveModel(trainer.model)),
                 timeout=self._monitor.timeout,
             )
             self._run = self._open_run.enter_context(run)

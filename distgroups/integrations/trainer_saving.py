@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from distgroups import checkpoint
-from distgroups.backends import LiveModel, trainer_internals
-from distgroups.backends.loss_scales import EngineCounters
-from distgroups.backends.process_groups import open_ranks
+from distgroups.backends import LiveModel
+from distgroups.backends.libraries import trainer_internals
+from distgroups.backends.libraries.torch_internals import open_ranks
+from distgroups.backends.optimizers.loss_scales import EngineCounters
 from distgroups.backends.upstream import imported_class
 from distgroups.base.errors import BackendError, CheckpointError, warn
 from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
 
 
 def can_save_by_name(trainer: Any, monitor: Monitor) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from distgroups import recipes
-from distgroups.backends import trainer_internals
-from distgroups.backends.deepspeed_setup import warn_once_if_too_old
+from distgroups.backends.libraries import trainer_internals
+from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
 from distgroups.base.errors import BackendError, ConfigError, warn
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.foreign.positions import trainers_groups

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from distgroups.backends import LiveModel, open_optimizers
-from distgroups.backends.process_groups import open_ranks
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.report import Finding, Report, merged, report_from
 from distgroups.planning import Plan
 from distgroups.sharding.layout import Layout

@@ -12,8 +12,8 @@ from distgroups.backends import LiveModel, OptimizerAdapter, OptimizerParam
 from distgroups.catalog import Catalog
 from distgroups.optim.owners import Load, Owners, work_of
 from distgroups.planning.matrices import matrices_of
+from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.pieces import Shape
-from distgroups.sharding.ranks import this_rank
 
 
 class WholeTensor(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distgroups.backends import suitability
+from distgroups.backends.optimizers import suitability
 from distgroups.backends.optimizers.whole import making_delegate
 from distgroups.base.errors import ConfigError
 from distgroups.base.text import name_list

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from distgroups.backends import LiveModel, OptimizerAdapter, surroundings
+from distgroups.backends import LiveModel, OptimizerAdapter
+from distgroups.backends.hooks import surroundings
+from distgroups.backends.hooks.surroundings import Collector
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.backends.optimizers.opening import open_as_backend_steps
 from distgroups.backends.optimizers.whole import OWNER_FIELD, Delegating, Ownership, state_by_name
-from distgroups.backends.process_groups import open_ranks
-from distgroups.backends.surroundings import Collector
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import BackendError, CheckpointError, ConfigError, warn
 from distgroups.optim.cohorts import Cohort, WholeTensor, form_cohorts
@@ -33,7 +34,7 @@ from distgroups.optim.waves import Waves
 from distgroups.planning import Plan
 from distgroups.planning.options import LABEL
 from distgroups.planning.plan import base_lr, param_groups_of
-from distgroups.sharding.ranks import this_rank
+from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.transfer import BUCKET_BYTES
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distgroups.backends.collective_guard import CollectiveCalled, NoCollectives
+from distgroups.backends.libraries.torch_internals import CollectiveCalled, NoCollectives
 from distgroups.backends.optimizers.whole import making_delegate
 
 Factory = Callable[[Any], Any]

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from distgroups.backends.surroundings import process_group_of
+from distgroups.backends.hooks.surroundings import process_group_of
 from distgroups.base.errors import CheckpointError
 from distgroups.optim.cohorts import Cohort, WholeTensor
 from distgroups.optim.owned import State
+from distgroups.ranks.collectives import this_rank
+from distgroups.ranks.sets import Replicas
 from distgroups.sharding.all_to_all import AllToAll
-from distgroups.sharding.pieces import Piece, Replicas
-from distgroups.sharding.ranks import this_rank
+from distgroups.sharding.pieces import Piece
 from distgroups.sharding.transfer import Route, Transfer
 
 # Steps a whole weight in place, given its whole gradient if it has one.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distgroups.backends.suitability import MUON_LABEL
+from distgroups.backends.optimizers.suitability import MUON_LABEL
 from distgroups.base.text import Problem
 from distgroups.catalog import Catalog
 from distgroups.planning.muon_recipes import hidden_matrices

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from distgroups.backends.suitability import MUON_LABEL
+from distgroups.backends.optimizers.suitability import MUON_LABEL
 from distgroups.base.errors import PlanError
 from distgroups.catalog import Entry
 from distgroups.planning.options import LABEL, SPLIT_COLUMNS, SPLIT_ROWS, STACKED

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from distgroups.backends import LiveModel, suitability
-from distgroups.backends.adapter import TensorKind
+from distgroups.backends import LiveModel
+from distgroups.backends.models.adapter import TensorKind
+from distgroups.backends.optimizers import suitability
 from distgroups.planning.grouping import Group, numbered_if_repeated
 from distgroups.planning.options import LABEL
 from distgroups.sharding.pieces import dtype_name

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from distgroups.checkpoint.comparison import largest_difference
+from distgroups.checkpoint.inspecting.diff import largest_difference
 from distgroups.planning import Plan
 from distgroups.rehearsal.training import STEPS
 

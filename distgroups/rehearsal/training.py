@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from distgroups import recipes
-from distgroups.backends import deepspeed_schema
-from distgroups.backends.suitability import MUON_LABEL
+from distgroups.backends.libraries import deepspeed_internals
+from distgroups.backends.optimizers.suitability import MUON_LABEL
 from distgroups.catalog import Catalog
 from distgroups.config.schedules import with_rate_for_each_group
 from distgroups.integrations.optimizers import build_optimizer
@@ -125,7 +125,7 @@ def train_alone(task: Task, plan: Plan, job: Job, device: torch.device) -> Train
 
 def _scheduler(block: dict[str, Any], plan: Plan, optimizer: torch.optim.Optimizer) -> Any:
     name = block["type"]
-    scheduler_class = deepspeed_schema.scheduler_types().get(name) or getattr(torch.optim.lr_scheduler, name)
+    scheduler_class = deepspeed_internals.scheduler_types().get(name) or getattr(torch.optim.lr_scheduler, name)
     rates = [param_group["lr"] for param_group in optimizer.param_groups]
     return scheduler_class(optimizer, **with_rate_for_each_group(name, block["params"], rates, base_lr(plan)))
 

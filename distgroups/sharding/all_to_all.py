@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distgroups.sharding import heartbeat
+from distgroups.ranks import heartbeat
+from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.pieces import Piece, host_memory
-from distgroups.sharding.ranks import this_rank
 from distgroups.sharding.tiles import boxes_of_range
 
 _ALIGNMENT = 16  # bytes. A cut at a multiple of it falls between two elements of any dtype.

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from distgroups.ranks.sets import Replicas, is_replicated
+
 Shape = tuple[int, ...]
-# The global ranks that hold the same part of a tensor, this one included. None means all ranks.
-Replicas = frozenset[int] | None
 
 
 class Region(NamedTuple):
@@ -133,31 +132,6 @@ class Piece(NamedTuple):
             if size != self.region.sizes[dim]:
                 data = data.narrow(dim, region.offsets[dim] - self.region.offsets[dim], size)
         return Piece(region, data, self.replicas)
-
-
-def is_replicated(replicas: Replicas) -> bool:
-    return replicas is None or len(replicas) > 1
-
-
-def rank_set(ranks: Iterable[int]) -> frozenset[int]:
-    """Equal sets come back as one object, so that a cache finds them without comparing a thousand ranks."""
-    return _first_equal(frozenset(ranks))
-
-
-@functools.lru_cache(maxsize=1024)
-def _first_equal(ranks: frozenset[int]) -> frozenset[int]:
-    return ranks
-
-
-@functools.lru_cache(maxsize=256)
-def common_ranks(first: frozenset[int], second: frozenset[int]) -> frozenset[int]:
-    return rank_set(first & second)
-
-
-@functools.lru_cache(maxsize=256)
-def first_replica(replicas: Replicas, among: frozenset[int]) -> int:
-    """The lowest of the replicas. Its copy is the one that is saved, or counted in a sum."""
-    return min(among if replicas is None else among & replicas)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

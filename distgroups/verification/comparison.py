@@ -17,8 +17,8 @@ import pydantic
 
 from distgroups.base.errors import DistgroupsError
 from distgroups.base.report import Report, report_from
-from distgroups.sharding.agreement import ranks_by_value, short_hash
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import ranks_by_value, short_hash
 from distgroups.verification.check import Check, Code, Fault, NotChecked, Variant, When
 from distgroups.verification.findings import make_finding
 from distgroups.verification.job import Job

@@ -14,10 +14,10 @@ from distgroups.backends.optimizers import open_master_keepers
 from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog, changes
 from distgroups.planning import Plan, catalog_of
-from distgroups.sharding.agreement import replicas_key
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import replicas_key
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, is_made_of_others
-from distgroups.sharding.ranks import Ranks
 from distgroups.verification import averages, values
 from distgroups.verification.training.look import Look
 from distgroups.verification.training.peers import Peers

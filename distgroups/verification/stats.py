@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel, OptimizerAdapter, open_optimizers
-from distgroups.backends.process_groups import open_ranks
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.errors import ConfigError, warn
 from distgroups.catalog import Catalog
 from distgroups.catalog.catalog import bind
 from distgroups.planning import Plan
 from distgroups.planning.grouping import Group
+from distgroups.ranks.sets import first_replica, rank_set
 from distgroups.sharding.layout import Layout, resolve_layout
-from distgroups.sharding.pieces import Piece, first_replica, rank_set
+from distgroups.sharding.pieces import Piece
 from distgroups.verification import averages
 from distgroups.verification.hooks import ABOUT_TO_STEP
 

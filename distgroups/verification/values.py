@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from distgroups.ranks.heartbeat import beat
 from distgroups.sharding.checksum import NotFinite, find_not_finite, scan
-from distgroups.sharding.heartbeat import beat
 from distgroups.sharding.pieces import Piece, as_bytes
 
 _BLOCK_ELEMENTS = 1 << 21

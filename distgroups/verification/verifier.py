@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from distgroups.backends.process_groups import open_ranks
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.errors import ConfigError, DistgroupsError, RankError, warn
 from distgroups.base.report import Finding, Report, VerificationError
 from distgroups.base.text import suggest

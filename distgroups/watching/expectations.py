@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from distgroups.backends import LiveModel, OptimizerAdapter, open_optimizers
-from distgroups.backends.loose_tensors import LooseTensors
-from distgroups.backends.tie_log import TieLog
+from distgroups.backends.hooks.tie_log import TieLog
+from distgroups.backends.libraries.torch_internals import LooseTensors
 from distgroups.catalog import Catalog, Entry, changes
 from distgroups.planning import Plan, where
 from distgroups.planning.options import is_rate

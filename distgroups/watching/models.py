@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
-from distgroups.backends.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.base.errors import DistgroupsError
 from distgroups.verification.training.history import History
 

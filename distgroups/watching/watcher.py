@@ -16,15 +16,15 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from distgroups.backends.tie_log import TieLog
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.tie_log import TieLog
+from distgroups.backends.hooks.training_events import Action
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import ConfigError
 from distgroups.base.report import Finding, Report
 from distgroups.planning import Plan
 from distgroups.ranks import board
+from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.layout import Layout, resolve_layout
-from distgroups.sharding.ranks import this_rank
 from distgroups.verification import ignored_codes
 from distgroups.verification.checks import CHECKS, FAMILIES
 from distgroups.verification.training.auditor import Auditor, Expectation

@@ -14,8 +14,8 @@ from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_d
 from safetensors.torch import load_file
 
 import distgroups as dg
-from distgroups.checkpoint.comparison import compare
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.inspecting.diff import compare
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from scripts.benchmarks.measuring import extra_megabytes, on_ranks, race, seconds
 from tests.support import jobs, models
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import distgroups as dg
-from distgroups.checkpoint.conversion.converting import convert
+from distgroups.checkpoint.converting.convert import convert
 from distgroups.checkpoint.foreign.contents import Request
 from scripts.benchmarks.measuring import extra_megabytes, on_ranks, race
 

@@ -19,8 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import distgroups as dg
 from distgroups.base.patches import Patches
-from distgroups.checkpoint.local_storage import LocalStorage
-from distgroups.checkpoint.running.run_manifest import MANIFEST, rank_file
+from distgroups.checkpoint.format.run_manifest import MANIFEST, rank_file
+from distgroups.checkpoint.storage.local import LocalStorage
 from distgroups.ranks.exchange import Exchange
 from distgroups.ranks.rounds import Outcome
 from tests.support import models

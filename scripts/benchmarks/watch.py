@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import distgroups as dg
-from distgroups.backends.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.verification.training.auditor import Auditor
 from distgroups.verification.training.history import FIRST_STEPS
 from scripts.benchmarks.measuring import extra_megabytes, on_ranks, seconds, smol

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import distgroups as dg
-from distgroups.backends.dtensor import local_tensor
+from distgroups.backends.libraries.torch_internals import local_tensor
 from distgroups.optim.owners import Load, Owners, work_of
 from distgroups.rehearsal.exact_muon import ExactMuon
 from distgroups.sharding.transfer import BUCKET_BYTES

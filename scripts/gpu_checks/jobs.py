@@ -8,7 +8,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
-from distgroups.backends.deepspeed_setup import run_on_cpu
+from distgroups.backends.libraries.deepspeed_internals import run_on_cpu
 from tests.support import models
 
 FIRST_SCALE_POWER = 20  # the first steps overflow, and are skipped

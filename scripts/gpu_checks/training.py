@@ -7,7 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import distgroups as dg
-from distgroups.backends.dtensor import local_tensor
+from distgroups.backends.libraries.torch_internals import local_tensor
 from scripts.gpu_checks.jobs import FIRST_SCALE_POWER, Job, WholeByHand
 from scripts.gpu_checks.watching import require_quiet
 from tests.support import models

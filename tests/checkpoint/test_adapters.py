@@ -14,8 +14,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import distgroups as dg
-from distgroups.checkpoint.comparison import compare
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.inspecting.diff import compare
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from tests.checkpoint.test_saving import ALONE, listing
 from tests.checkpoint.test_state_dict import quantized
 from tests.support import models, ranks

@@ -66,9 +66,9 @@ def test_while_jobs_take_a_folder_from_each_other_a_reader_always_gets_a_whole_c
 
 def replaced_meanwhile(folder, moment):
     """Another job replaces the checkpoint once rank 0 has opened it."""
-    from distgroups.checkpoint import loading
+    from distgroups.checkpoint.loading import load
 
-    job, original, calls = Job("fsdp2", make=lambda: models.tiny(seed=9)), loading.Checkpoint.open, []
+    job, original, calls = Job("fsdp2", make=lambda: models.tiny(seed=9)), load.Checkpoint.open, []
 
     def swap():
         dist.barrier()
@@ -88,7 +88,7 @@ def replaced_meanwhile(folder, moment):
             swap()
         return opened
 
-    loading.Checkpoint.open = open_around_the_swap
+    load.Checkpoint.open = open_around_the_swap
     seed = dg.load(job.plan, job.model, folder, job.optimizer).extra["seed"]
     return seed, models.distance(job.weights(), dict(models.tiny(seed).named_parameters()))
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import distgroups as dg
-from distgroups.checkpoint import progress
+from distgroups.checkpoint.storage import progress
 from tests.support import jobs, models, ranks
 from tests.support.backends import MAIN, WORLDS
 from tests.support.jobs import Job

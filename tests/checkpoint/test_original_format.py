@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import distgroups as dg
-from distgroups.checkpoint.comparison import compare
-from distgroups.checkpoint.reading import Checkpoint
+from distgroups.checkpoint.inspecting.diff import compare
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from tests.support import models, ranks
 from tests.support.jobs import Job, fsdp1

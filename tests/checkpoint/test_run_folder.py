@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
-from distgroups.backends.process_groups import open_ranks
-from distgroups.checkpoint import fsspec_storage
-from distgroups.checkpoint.flushing import FlushedFile
-from distgroups.checkpoint.locations import storage_at
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.checkpoint.running.resuming import newest_extra
+from distgroups.checkpoint.storage import urls
+from distgroups.checkpoint.storage.flushing import FlushedFile
+from distgroups.checkpoint.storage.locations import storage_at
 from tests.checkpoint.test_runs import DAMAGES, file_of, flip_byte_of
 from tests.checkpoint.test_saving import ALONE
 from tests.support import jobs, models, ranks
@@ -120,7 +120,7 @@ def test_a_404_for_the_newest_step_is_retried_and_then_raised(operation, count, 
         if its_operation == operation and "step-00000002" in path and next(counter) < count:
             raise FileNotFoundError(path)
 
-    monkeypatch.setattr(fsspec_storage, "_RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(urls, "_RETRY_SECONDS", (0, 0, 0))
     monkeypatch.setattr(ObjectStore, "before", deny)
     if count == 1000:
         with pytest.raises(dg.CheckpointError, match='keeps answering "not found"'):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 import distgroups as dg
-from distgroups.checkpoint import file_writer
+from distgroups.checkpoint.saving import file_writer
 from tests.support import models, ranks
 from tests.support.jobs import Job
 

@@ -96,7 +96,7 @@ def test_an_unchanged_schedule_goes_on_exactly_and_is_not_replayed(schedule, ste
     unbroken = saved_at(steps, SCHEDULES[schedule], tmp_path)
     resumed = Run(SCHEDULES[schedule], regrouped)
     with monkeypatch.context() as patch:
-        patch.setattr("distgroups.checkpoint.schedule_restore._step_to", None)
+        patch.setattr("distgroups.checkpoint.loading.schedule_restore._step_to", None)
         assert resumed.load(tmp_path) == dg.LoadResult()
     if hasattr(resumed.scheduler, "_last_lr"):
         assert resumed.scheduler.get_last_lr() == rates(resumed.optimizer, 1)

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import distgroups as dg
-from distgroups.checkpoint import local_storage
+from distgroups.checkpoint.storage import local
 from tests.checkpoint.test_run_faults import die_at
 from tests.checkpoint.test_saving import ALONE, MANY_FILES, save_seed, seed_in
 from tests.support import jobs, models, ranks
@@ -195,5 +195,5 @@ def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatc
         monkeypatch.setattr(os, name, forgetful(getattr(os, name)))
     assert Marked(tmp_path).resume() == 1 and forgotten_at
     forgotten_at.clear()
-    monkeypatch.setattr(local_storage, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
+    monkeypatch.setattr(local, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
     assert Marked(tmp_path).run.steps() == []

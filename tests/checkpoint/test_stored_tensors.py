@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import distgroups as dg
-from distgroups.checkpoint.locations import file_at
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors
 from distgroups.checkpoint.stored.files import File
 from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
-from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.tiles import Cut, Tile, Tiling
 

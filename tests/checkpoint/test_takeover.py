@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
-from distgroups.checkpoint import saving
-from distgroups.checkpoint.claims import Claim
-from distgroups.checkpoint.locations import storage_at
-from distgroups.checkpoint.save_cleaner import SaveCleaner, saves_in
+from distgroups.checkpoint.saving import save
+from distgroups.checkpoint.saving.cleaner import SaveCleaner, saves_in
+from distgroups.checkpoint.storage.claims import Claim
+from distgroups.checkpoint.storage.locations import storage_at
 from tests.support import jobs, models, ranks
 from tests.support.operations import before_each_change, without_flushes  # noqa: F401
 from tests.support.runs import Marked
@@ -150,8 +150,8 @@ def taken_over_on_ranks(folder):
     assert marked.model.embed.weight.to_local().shape[0] < models.VOCABULARY
     dg.save(marked.plan, marked.model, folder / "model")
     take_over("run", "run")
-    write = saving.write_files
-    saving.write_files = lambda *args: (take_over("model", "save"), write(*args))
+    write = save.write_files
+    save.write_files = lambda *args: (take_over("model", "save"), write(*args))
     return outcome_of(lambda: marked.save(2)), outcome_of(lambda: dg.save(marked.plan, marked.model, folder / "model"))
 
 

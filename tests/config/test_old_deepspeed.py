@@ -4,7 +4,7 @@ import deepspeed
 import pytest
 
 import distgroups as dg
-from distgroups.backends.deepspeed_setup import warn_once_if_too_old
+from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
 from tests.integrations import differing
 from tests.integrations.test_accelerate import zero
 from tests.integrations.test_trainer import make_trainer

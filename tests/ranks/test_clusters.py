@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 import distgroups as dg
-from distgroups.backends.process_groups import open_ranks
-from distgroups.checkpoint import file_owners, flushing
+from distgroups.backends.libraries.torch_internals import open_ranks
+from distgroups.checkpoint.saving import file_owners
+from distgroups.checkpoint.storage import flushing
 from distgroups.ranks import exchange, rounds, waiting
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
 from tests.support import models, ranks
 from tests.support.commands import free_port, launched
 from tests.support.jobs import Job

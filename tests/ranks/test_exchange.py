@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 
 import distgroups as dg
-from distgroups.sharding.heartbeat import beat
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.heartbeat import beat
 from tests.support import ranks
 from tests.support.commands import free_port
 

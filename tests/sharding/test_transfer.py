@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from distgroups.base.errors import BackendError, ConfigError, RankError
+from distgroups.ranks.collectives import Ranks, this_rank
 from distgroups.sharding.pieces import Piece, Region, as_bytes
-from distgroups.sharding.ranks import Ranks, this_rank
 from distgroups.sharding.transfer import Route, Transfer
 from tests.support import ranks
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from distgroups.checkpoint.flushing import FlushedFile
+from distgroups.checkpoint.storage.flushing import FlushedFile
 from tests.support.storages import ObjectStore
 
 

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from distgroups.backends.deepspeed_setup import run_on_cpu
+from distgroups.backends.libraries.deepspeed_internals import run_on_cpu
 
 run_on_cpu()
 # DeepSpeed asks for fp16 hardware; torch computes it correctly, if slowly, on any CPU.

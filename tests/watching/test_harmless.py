@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import distgroups as dg
-from distgroups.backends.adapter import Adapter
+from distgroups.backends.models.adapter import Adapter
 from tests.support import jobs, models, ranks
 from tests.support.backends import WORLDS
 from tests.watching.harness import Run, adamw, loader, own_batch, watched

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distgroups.backends.dtensor import local_tensor
-from distgroups.backends.torchao import quantizes_state
+from distgroups.backends.libraries.torch_internals import local_tensor
+from distgroups.backends.libraries.torchao_internals import quantizes_state
 from distgroups.base.patches import Patches
+from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.pieces import Piece, Region
-from distgroups.sharding.ranks import this_rank
 
 MEMBER_KEYS = ("params", "param_names")
 

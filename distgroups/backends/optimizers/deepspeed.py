@@ -16,8 +16,9 @@ from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerPa
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.errors import BackendError, require
 from distgroups.base.patches import Patches
-from distgroups.sharding.pieces import Piece, Region, Replicas
-from distgroups.sharding.ranks import this_rank
+from distgroups.ranks.collectives import this_rank
+from distgroups.ranks.sets import Replicas
+from distgroups.sharding.pieces import Piece, Region
 
 
 def partition_piece(param: Any, tensor: torch.Tensor, offset: int = 0) -> Piece:

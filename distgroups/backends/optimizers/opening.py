@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from distgroups.backends.models.plain import FABRIC
 from distgroups.backends.optimizers.adapter import OptimizerAdapter
 from distgroups.backends.optimizers.deepspeed import adapt_deepspeed_optimizer
 from distgroups.backends.optimizers.plain import TorchOptimizer, contained_optimizers, is_optimizer
 from distgroups.backends.optimizers.whole import Delegating, LabelPart, WholeTensorAdapter
 from distgroups.backends.optimizers.zero_redundancy import adapt_zero_redundancy
-from distgroups.backends.plain import FABRIC
 from distgroups.backends.upstream import imported_class
 from distgroups.base.errors import ConfigError
 
 if TYPE_CHECKING:
-    from distgroups.backends.live import LiveModel
+    from distgroups.backends.models.live import LiveModel
 
 
 def as_list(given: Any) -> list[Any]:

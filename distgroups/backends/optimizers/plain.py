@@ -13,7 +13,7 @@ from distgroups.base.patches import Patches
 from distgroups.sharding.pieces import Piece
 
 if TYPE_CHECKING:
-    from distgroups.backends.live import LiveModel
+    from distgroups.backends.models.live import LiveModel
 
 
 def is_optimizer(value: Any) -> bool:

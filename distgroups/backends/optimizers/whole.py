@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distgroups.backends.libraries.torchao_internals import quantizes_state
 from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerParam, empty_piece
-from distgroups.backends.torchao import quantizes_state
 from distgroups.base.patches import Patches
-from distgroups.sharding.pieces import Piece, Replicas, Shape, rank_set
-from distgroups.sharding.ranks import this_rank
+from distgroups.ranks.collectives import this_rank
+from distgroups.ranks.sets import Replicas, rank_set
+from distgroups.sharding.pieces import Piece, Shape
 
 # Beside the fields that its optimizer keeps for it, a whole tensor's state may have these.
 GROUP_FIELD = "param_group"  # what the optimizer has written into its group, such as a step count

@@ -13,11 +13,12 @@ from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerPa
 from distgroups.backends.optimizers.plain import TorchOptimizer
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.patches import Patches
-from distgroups.sharding.pieces import Piece, Replicas, rank_set
-from distgroups.sharding.ranks import this_rank
+from distgroups.ranks.collectives import this_rank
+from distgroups.ranks.sets import Replicas, rank_set
+from distgroups.sharding.pieces import Piece
 
 if TYPE_CHECKING:
-    from distgroups.backends.live import LiveModel
+    from distgroups.backends.models.live import LiveModel
 
 
 class ZeroRedundancyOptimizer(OptimizerAdapter):

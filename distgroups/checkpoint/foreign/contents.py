@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from distgroups.backends.plain import WRAPPER_SEGMENTS
+from distgroups.backends.models.plain import WRAPPER_SEGMENTS
 from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import listing
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.locations import FileLocation
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
 
 ENGINE_COUNTERS = "deepspeed"  # the key in a save's `extra` of DeepSpeed's step counts and loss scale

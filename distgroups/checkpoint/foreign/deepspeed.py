@@ -23,8 +23,8 @@ from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.foreign.positions import Positions, StoredGroup
 from distgroups.checkpoint.foreign.torch_optimizers import members_states, options_of, own_names, read_groups
 from distgroups.checkpoint.foreign.zero_partitions import Partition
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
 
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(?P<rank>\d+)_)?mp_rank_(?P<stage>\d+)_model_states\.pt")

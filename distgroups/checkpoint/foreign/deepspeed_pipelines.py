@@ -12,8 +12,8 @@ import torch
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.foreign.contents import Contents, Member
 from distgroups.checkpoint.foreign.pickles import read_archive
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import LATEST
 

@@ -15,15 +15,16 @@ import torch
 from distgroups.backends import LiveModel
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
-from distgroups.checkpoint import names, pretrained
 from distgroups.checkpoint.foreign import dcp, deepspeed
 from distgroups.checkpoint.foreign.contents import Contents, Request, choose_parts, expecting, quoted
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import read_groups
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.names import CONFIG_FILES
-from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.format import names
+from distgroups.checkpoint.format.names import CONFIG_FILES
+from distgroups.checkpoint.huggingface import pretrained
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, file_inside
 from distgroups.checkpoint.stored.files import reading
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from distgroups.backends import LiveModel, transformers_models
-from distgroups.backends.module_state import EXTRA_STATE
+from distgroups.backends import LiveModel
+from distgroups.backends.libraries import transformers_internals
+from distgroups.backends.models.module_state import EXTRA_STATE
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.catalog.entry import FrozenDict, Registration
-from distgroups.checkpoint.adapters import peft_key
 from distgroups.checkpoint.foreign.contents import (
     Contents,
     Member,
@@ -27,9 +27,7 @@ from distgroups.checkpoint.foreign.contents import (
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.torch_optimizers import class_of, describe_state
 from distgroups.checkpoint.format import state_fields, values
-from distgroups.checkpoint.format.values import UnstorableError
-from distgroups.checkpoint.keys import alias_finder
-from distgroups.checkpoint.manifest import (
+from distgroups.checkpoint.format.manifest import (
     FORMAT_VERSION,
     ElementwiseField,
     Manifest,
@@ -39,8 +37,11 @@ from distgroups.checkpoint.manifest import (
     SavedScheduler,
     WholeField,
 )
-from distgroups.checkpoint.optimizer_state import MASTER, state_key
-from distgroups.checkpoint.saved_options import describe_options
+from distgroups.checkpoint.format.values import UnstorableError
+from distgroups.checkpoint.huggingface.keys import alias_finder
+from distgroups.checkpoint.huggingface.peft_format import peft_key
+from distgroups.checkpoint.state.optimizer_state import MASTER, state_key
+from distgroups.checkpoint.state.saved_options import describe_options
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -119,7 +120,7 @@ def _keys_of_members(
     catalog = request.catalog
     by_bare_name = {key.removeprefix("module."): key for key in keys} | {key: key for key in keys}
     if request.model is not None and catalog is not None:
-        find_alias = alias_finder(catalog, transformers_models.base_prefix(LiveModel(request.model)))
+        find_alias = alias_finder(catalog, transformers_internals.base_prefix(LiveModel(request.model)))
         for key in keys:
             alias = find_alias(key)
             if alias is not None and alias in catalog:

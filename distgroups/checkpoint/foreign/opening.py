@@ -11,8 +11,8 @@ from distgroups.checkpoint.foreign import dcp, frameworks, trees
 from distgroups.checkpoint.foreign.contents import Contents, Request
 from distgroups.checkpoint.foreign.naming import name_contents
 from distgroups.checkpoint.foreign.pickles import read_archive
-from distgroups.checkpoint.locations import Location, file_at, storage_at
-from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.storage.locations import Location, file_at, storage_at
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 
 

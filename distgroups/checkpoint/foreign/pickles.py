@@ -25,11 +25,11 @@ import numpy as np
 import torch
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.storage import StoredFile
+from distgroups.checkpoint.storage.interface import StoredFile
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.files import File, damaged_file
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, Extent, StoredTensor
-from distgroups.sharding.heartbeat import beat
+from distgroups.ranks.heartbeat import beat
 
 _STORAGE_DTYPES = {
     "Double": torch.float64,

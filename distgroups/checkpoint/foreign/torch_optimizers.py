@@ -10,8 +10,7 @@ from distgroups.base.text import listing, name_list
 from distgroups.checkpoint.foreign.contents import Group, Member
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.positions import NameGroups, Positions, StoredGroup
-from distgroups.checkpoint.format.state_fields import Structure
-from distgroups.checkpoint.manifest import (
+from distgroups.checkpoint.format.manifest import (
     ElementwiseField,
     NestedField,
     ParamState,
@@ -19,7 +18,8 @@ from distgroups.checkpoint.manifest import (
     StateField,
     WholeField,
 )
-from distgroups.checkpoint.optimizer_state import SCALAR_FIELDS
+from distgroups.checkpoint.format.state_fields import Structure
+from distgroups.checkpoint.state.optimizer_state import SCALAR_FIELDS
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Shape, dtype_name
 

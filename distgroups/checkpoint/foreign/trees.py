@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distgroups.backends.module_state import EXTRA_STATE
+from distgroups.backends.models.module_state import EXTRA_STATE
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.foreign.contents import (
     Contents,

@@ -13,9 +13,9 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint.foreign.contents import Group, Member
 from distgroups.checkpoint.foreign.torch_optimizers import members_states, options_of
-from distgroups.checkpoint.optimizer_state import MASTER, SCALAR_FIELDS
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.state.optimizer_state import MASTER, SCALAR_FIELDS
 from distgroups.checkpoint.stored.tensors import StoredTensor
-from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Region, Shape
 from distgroups.sharding.tiles import Cut
 

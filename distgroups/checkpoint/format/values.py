@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distgroups.backends.dtensor import is_dtensor
-from distgroups.backends.sparse_tensors import indices_and_values
+from distgroups.backends.libraries.torch_internals import indices_and_values, is_dtensor
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format.dtypes import DTYPE_CODES
 from distgroups.sharding.pieces import dtype_name, has_own_memory

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from distgroups.backends.interpreter import before_threads_end
+from distgroups.backends.libraries.python_internals import before_threads_end
 
 _UNAWAITED: set[BackgroundSave] = set()
 

@@ -10,29 +10,28 @@ from typing import Any
 
 from torch import nn
 
-from distgroups.backends.data_loaders import around_resumed_iterators
-from distgroups.backends.process_groups import open_ranks
+from distgroups.backends.libraries.torch_internals import around_resumed_iterators, open_ranks
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
-from distgroups.checkpoint import extra_data
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.group_options import Winner
-from distgroups.checkpoint.locations import Location, absolute, storage_at
+from distgroups.checkpoint.loading.group_options import Winner
 from distgroups.checkpoint.running.background import BackgroundSave
-from distgroups.checkpoint.running.objects import RunObjects
 from distgroups.checkpoint.running.resuming import Restore, ResumeOptions, resume_newest
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.signals import HeldSignals
 from distgroups.checkpoint.running.snapshot import Snapshots
-from distgroups.checkpoint.running.steps import StepFolder, candidates, first_to_take, step_folders
 from distgroups.checkpoint.running.writing import Writer
+from distgroups.checkpoint.saving import extra_data
 from distgroups.checkpoint.state.job import Job
-from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.state.objects import RunObjects
+from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.storage.locations import Location, absolute, storage_at
+from distgroups.checkpoint.stored.steps import StepFolder, candidates, first_to_take, step_folders
 from distgroups.planning import Plan, catalog_of
+from distgroups.ranks.collectives import Ranks, require_timeout
 from distgroups.sharding.layout import Layout, resolve_layout
-from distgroups.sharding.ranks import Ranks, require_timeout
 
 
 class Checkpoints:

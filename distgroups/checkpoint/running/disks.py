@@ -5,10 +5,10 @@ from __future__ import annotations
 import secrets
 from typing import NamedTuple
 
-from distgroups.checkpoint.running.run_manifest import SEEN_BY
-from distgroups.checkpoint.storage import Storage, explained
-from distgroups.sharding.pieces import rank_set
-from distgroups.sharding.ranks import Ranks
+from distgroups.checkpoint.format.run_manifest import SEEN_BY
+from distgroups.checkpoint.storage.interface import Storage, explained
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import rank_set
 
 
 class Disk(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 
 from distgroups.checkpoint.split.replicas import Replicated
 from distgroups.checkpoint.state.copies import Copy, hash_copies
-from distgroups.sharding.agreement import agree_by_key
+from distgroups.ranks.hashes import agree_by_key
 from distgroups.sharding.checksum import LATEST, scan
 from distgroups.sharding.pieces import Piece
 

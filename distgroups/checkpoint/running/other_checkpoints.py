@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint import names, saved_folder
-from distgroups.checkpoint.running.run_manifest import STEP_FOLDER
-from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.storage import Storage
+from distgroups.checkpoint.format import names, saved_folder
+from distgroups.checkpoint.format.run_manifest import STEP_FOLDER
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.stored.steps import StepFolder
 
 # As distgroups, torch, DCP, DeepSpeed, accelerate, Trainer and Lightning name them.
 _CHECKPOINT_FILE = re.compile(
@@ -30,7 +30,7 @@ def refuse_other_checkpoints(root: Storage) -> None:
             f"{root.path()} is the folder of one step. Give Checkpoints the run's folder above it, and call "
             "resume(step). Or read this one with distgroups.load."
         )
-    if saved_folder.entry_file(root) is not None:
+    if saved_folder.main_file(root) is not None:
         raise CheckpointError(
             f"{root.path()} holds a saved model, and no steps of a run. "
             "Load that with distgroups.load, and give Checkpoints a folder of its own."
@@ -67,4 +67,4 @@ def _suspects_in(folder: Storage, its_name: str, levels: int) -> Iterator[str]:
 def _is_saved_model(folder: Storage) -> bool:
     """Also one whose first save was killed."""
     has_save = any(name.startswith(names.SAVE_FOLDER_PREFIX) for name in folder.list_folders())
-    return has_save or not folder.list_files().keys().isdisjoint([*names.ENTRY_FILES, names.ADAPTER_WEIGHTS])
+    return has_save or not folder.list_files().keys().isdisjoint([*names.MAIN_FILES, names.ADAPTER_WEIGHTS])

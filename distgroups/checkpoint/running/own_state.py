@@ -10,15 +10,15 @@ import torch
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.running.objects import Kept, RunObjects, pieces_of, sharded_tensors
-from distgroups.checkpoint.running.run_manifest import SHARDED
+from distgroups.checkpoint.format.run_manifest import SHARDED
 from distgroups.checkpoint.split.totals import Contribution, add_up
+from distgroups.checkpoint.state.objects import Kept, RunObjects, pieces_of, sharded_tensors
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
 from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.ranks import Ranks
 
 
 class _Stored(NamedTuple):

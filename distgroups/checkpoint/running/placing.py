@@ -12,9 +12,10 @@ import torch
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.items import held_pieces
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import Replicas, first_replica
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, Region, Replicas, first_replica
-from distgroups.sharding.ranks import Ranks
+from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.transfer import Route, Transfer
 
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.running import run_manifest
-from distgroups.checkpoint.running.run_manifest import RunManifest, SavedRegion, read_ranges
-from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.format import run_manifest
+from distgroups.checkpoint.format.run_manifest import RunManifest, SavedRegion, read_ranges
+from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.stored.rank_files import RankFiles
+from distgroups.checkpoint.stored.steps import StepFolder
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece, Region
-from distgroups.sharding.ranks import Ranks
 
 
 def require_digests(folder: StepFolder, ranks: Ranks) -> None:

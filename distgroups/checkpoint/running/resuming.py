@@ -8,23 +8,23 @@ from typing import Any, NamedTuple, TypeVar
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, warn
 from distgroups.base.text import bullets, listing, name_list
-from distgroups.checkpoint import loading
-from distgroups.checkpoint.format import values
-from distgroups.checkpoint.group_options import Winner
-from distgroups.checkpoint.load_plan import LoadPlan
-from distgroups.checkpoint.running import run_manifest, steps
-from distgroups.checkpoint.running.objects import RunObjects, title_of
+from distgroups.checkpoint.format import run_manifest, values
+from distgroups.checkpoint.loading.group_options import Winner
+from distgroups.checkpoint.loading.load import apply_load, check_load
+from distgroups.checkpoint.loading.plan import LoadPlan
 from distgroups.checkpoint.running.other_checkpoints import refuse_other_checkpoints
 from distgroups.checkpoint.running.own_state import OwnState
 from distgroups.checkpoint.running.read_back import require_digests
 from distgroups.checkpoint.running.retention import Retention
-from distgroups.checkpoint.running.steps import StepFolder
 from distgroups.checkpoint.state.job import Job
-from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.state.objects import RunObjects, title_of
+from distgroups.checkpoint.storage.interface import Storage, explained
+from distgroups.checkpoint.stored import steps
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.rank_files import RankFiles
+from distgroups.checkpoint.stored.steps import StepFolder
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.ranks import Ranks
 
 _Checked = TypeVar("_Checked")
 
@@ -147,7 +147,7 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         files = self._files
 
         def check(its_job: Job, checkpoint: Checkpoint) -> LoadPlan:
-            return loading.check_load(its_job, checkpoint, layout, self._ranks, wanted.strict, wanted.options)
+            return check_load(its_job, checkpoint, layout, self._ranks, wanted.strict, wanted.options)
 
         plans = {run_manifest.WEIGHTS: check(job, Checkpoint.of_run(files))}
         for name, other in self._objects.models.items():
@@ -185,7 +185,7 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
     def apply(self) -> None:
         """Collective."""
         for plan in self._plans.values():
-            loading.apply_load(plan, self._ranks)
+            apply_load(plan, self._ranks)
         with self._ranks.fail_together(long_running=True):
             self._own.apply()
 

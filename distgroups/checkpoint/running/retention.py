@@ -13,11 +13,8 @@ from collections.abc import Iterator, Sequence
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing, name_list
-from distgroups.checkpoint import names
-from distgroups.checkpoint.claims import Claim, TakenOverError
-from distgroups.checkpoint.running import steps
-from distgroups.checkpoint.running.disks import Disk
-from distgroups.checkpoint.running.run_manifest import (
+from distgroups.checkpoint.format import names
+from distgroups.checkpoint.format.run_manifest import (
     ABANDONED,
     MANIFEST,
     RANK_FILE,
@@ -26,9 +23,12 @@ from distgroups.checkpoint.running.run_manifest import (
     RunManifest,
     abandoned_link,
 )
-from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.storage import PARTIAL, Storage, explained
-from distgroups.sharding.ranks import Ranks
+from distgroups.checkpoint.running.disks import Disk
+from distgroups.checkpoint.storage.claims import Claim, TakenOverError
+from distgroups.checkpoint.storage.interface import PARTIAL, Storage, explained
+from distgroups.checkpoint.stored import steps
+from distgroups.checkpoint.stored.steps import StepFolder
+from distgroups.ranks.collectives import Ranks
 
 
 class Retention:

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 from distgroups.base.errors import warn
 from distgroups.base.text import name_ranks
-from distgroups.checkpoint.own_copies import own_copies
+from distgroups.checkpoint.format.run_manifest import OPTIMIZER
+from distgroups.checkpoint.format.tensor_files import require_storable
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.running.drift import Drift, Sample, compare_samples, take_sample
 from distgroups.checkpoint.running.placing import PlacedPiece, fetch_first_ranks, needs_fetching, place_pieces
-from distgroups.checkpoint.running.run_manifest import OPTIMIZER
+from distgroups.checkpoint.saving.own_copies import own_copies
 from distgroups.checkpoint.split.agreement import Agreement, WholeState, agree
 from distgroups.checkpoint.split.replicas import Replicated, compare_replicas, find_replicated
 from distgroups.checkpoint.state.inventory import Records
 from distgroups.checkpoint.state.items import held_pieces
 from distgroups.checkpoint.state.job import Job, State
 from distgroups.checkpoint.state.module_values import EncodedValue
-from distgroups.checkpoint.tensor_files import require_storable
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece
-from distgroups.sharding.ranks import Ranks
 
 
 class ModelPart(NamedTuple):

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from distgroups.backends.data_loaders import in_new_workers
+from distgroups.backends.libraries.torch_internals import in_new_workers
 from distgroups.base.errors import ConfigError
 from distgroups.base.patches import Patches
 

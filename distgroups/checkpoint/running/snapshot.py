@@ -10,22 +10,22 @@ import torch
 
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
-from distgroups.checkpoint import names
+from distgroups.checkpoint.format import names
+from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
+from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.running.disks import Disk, find_disk
 from distgroups.checkpoint.running.drift import Drift, compare_samples
 from distgroups.checkpoint.running.host_buffer import HostBuffer
-from distgroups.checkpoint.running.objects import EncodedObject, RunObjects
 from distgroups.checkpoint.running.placing import PlacedPiece, place_pieces
-from distgroups.checkpoint.running.run_manifest import WEIGHTS, model_prefix
 from distgroups.checkpoint.running.run_model import ModelPart, RunModel
-from distgroups.checkpoint.save_description import config_files
+from distgroups.checkpoint.saving.description import config_files
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.job import Job, State, describe
-from distgroups.checkpoint.storage import Storage
-from distgroups.checkpoint.tensor_files import TensorSpec
-from distgroups.sharding.agreement import ranks_by_value
+from distgroups.checkpoint.state.objects import EncodedObject, RunObjects
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import ranks_by_value
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.ranks import Ranks
 
 
 class RankPart(NamedTuple):

@@ -9,19 +9,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError, RankError
-from distgroups.checkpoint.manifest import FORMAT_VERSION, Manifest
-from distgroups.checkpoint.own_copies import OwnContents, write_rank_file
-from distgroups.checkpoint.running import run_manifest, steps
+from distgroups.checkpoint.format import run_manifest
+from distgroups.checkpoint.format.manifest import FORMAT_VERSION, Manifest
+from distgroups.checkpoint.format.run_manifest import OPTIMIZER, WEIGHTS, RankFile, RunManifest, SavedTensor
+from distgroups.checkpoint.running.joining import JoinedStep, join_parts
 from distgroups.checkpoint.running.read_back import require_digests
 from distgroups.checkpoint.running.retention import Retention
-from distgroups.checkpoint.running.run_manifest import OPTIMIZER, WEIGHTS, RankFile, RunManifest, SavedTensor
 from distgroups.checkpoint.running.snapshot import Snapshot
-from distgroups.checkpoint.running.step_contents import StepContents, join_parts
-from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.save_description import make_description
-from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.saving.description import make_description
+from distgroups.checkpoint.saving.own_copies import OwnData, write_rank_file
+from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.stored import steps
+from distgroups.checkpoint.stored.steps import StepFolder
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import dtype_name
-from distgroups.sharding.ranks import Ranks
 
 
 class _Table(NamedTuple):
@@ -101,7 +102,7 @@ class Writer:
             f"Step {self.folder.step} did not read back as it was written. {damage} Older checkpoints are untouched."
         )
 
-    def _write_own_file(self, contents: StepContents) -> dict[str, Any]:
+    def _write_own_file(self, contents: JoinedStep) -> dict[str, Any]:
         """Returns its row for the table of all files."""
         pieces, members = self._snapshot.part.pieces, self._ranks.members
         name = run_manifest.rank_file(members.index(self._ranks.rank))
@@ -120,9 +121,9 @@ class Writer:
             ],
         }
 
-    def _own(self, contents: StepContents) -> OwnContents:
+    def _own(self, contents: JoinedStep) -> OwnData:
         """An object that is alike on all ranks is written once on each disk."""
-        own = OwnContents.empty()
+        own = OwnData.empty()
         for name, encoded in self._snapshot.part.objects.items():
             if self._leads_disk or name not in contents.alike:
                 own.record.objects[name] = encoded.value
@@ -134,7 +135,7 @@ class Writer:
             own.add_differing(prefix, model.own_copies, contents.records[prefix].module_values, digests)
         return own
 
-    def _finish(self, contents: StepContents, table: _Table) -> None:
+    def _finish(self, contents: JoinedStep, table: _Table) -> None:
         storage = self.folder.storage
         for name, text in self._snapshot.configs.items():
             storage.write_bytes(name, text.encode())
@@ -146,7 +147,7 @@ class Writer:
         with contextlib.suppress(OSError):  # the manifest outranks it
             storage.remove([run_manifest.UNFINISHED])
 
-    def _make_manifest(self, contents: StepContents, table: _Table) -> RunManifest:
+    def _make_manifest(self, contents: JoinedStep, table: _Table) -> RunManifest:
         snapshot, totals = self._snapshot, contents.totals
         trained = {key for key in totals if key.startswith(OPTIMIZER)}
         for prefix, model in snapshot.part.models.items():
@@ -175,7 +176,7 @@ class Writer:
         )
 
     def _manifest_of(
-        self, prefix: str, contents: StepContents, extra: Mapping[str, Any], configs: Mapping[str, str]
+        self, prefix: str, contents: JoinedStep, extra: Mapping[str, Any], configs: Mapping[str, str]
     ) -> Manifest:
         """Of one model, as `save` would write it but for the files."""
         agreement = self._snapshot.part.models[prefix].agreement

@@ -9,7 +9,8 @@ import torch
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.manifest import SavedPlan
+from distgroups.checkpoint.format.manifest import SavedPlan
+from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.split.global_view import GlobalView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.split.records import join_plans
@@ -17,11 +18,10 @@ from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.inventory import Inventory, take_inventory
 from distgroups.checkpoint.state.items import ShardedItem, held_pieces
 from distgroups.checkpoint.state.job import State
-from distgroups.checkpoint.tensor_files import TensorSpec
-from distgroups.sharding.agreement import short_hash
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, dtype_name
-from distgroups.sharding.ranks import Ranks
 
 
 class Agreement(NamedTuple):

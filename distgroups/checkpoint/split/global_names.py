@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from distgroups.backends import LiveModel
-from distgroups.backends.experts import expert_paths
+from distgroups.backends.models.experts import expert_paths
 from distgroups.base.errors import ConfigError
 from distgroups.base.text import listing, name_list, suggest
 from distgroups.catalog import Buffer, Catalog, Entry

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 import torch
 
 from distgroups.backends import LiveModel
-from distgroups.backends.dtensor import is_dtensor
+from distgroups.backends.libraries.torch_internals import is_dtensor
 from distgroups.base.errors import CheckpointError, RankError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
-from distgroups.checkpoint.optimizer_state import NamedParam
 from distgroups.checkpoint.split.global_names import GlobalNames
 from distgroups.checkpoint.split.holders import ModelShare, find_holders, list_holdings
 from distgroups.checkpoint.state.job import State, Weight
-from distgroups.sharding.agreement import agree_by_key, short_hash
-from distgroups.sharding.pieces import Piece, Replicas, common_ranks, rank_set
-from distgroups.sharding.ranks import Ranks
+from distgroups.checkpoint.state.optimizer_state import NamedParam
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import agree_by_key, short_hash
+from distgroups.ranks.sets import Replicas, common_ranks, rank_set
+from distgroups.sharding.pieces import Piece
 
 
 class Holders(NamedTuple):

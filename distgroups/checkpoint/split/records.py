@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.manifest import ParamState, SavedGroup, SavedPlan, SavedScheduler, SchedulerPart
-from distgroups.checkpoint.schedule_records import INCOMPARABLE
+from distgroups.checkpoint.format.manifest import ParamState, SavedGroup, SavedPlan, SavedScheduler, SchedulerPart
 from distgroups.checkpoint.split.global_view import GlobalView, SplitView, in_rank_order
 from distgroups.checkpoint.state.inventory import Records
+from distgroups.checkpoint.state.schedule_records import INCOMPARABLE
 from distgroups.planning import Plan
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
 
 
 def join_records(own: Records, view: GlobalView, ranks: Ranks) -> Records:

@@ -17,9 +17,10 @@ from distgroups.checkpoint.split.global_view import SplitView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.state.copies import Copy, differing_copies
 from distgroups.checkpoint.state.items import held_pieces
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import common_ranks, rank_set
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece, common_ranks, rank_set
-from distgroups.sharding.ranks import Ranks
+from distgroups.sharding.pieces import Piece
 
 
 class Replicated(NamedTuple):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
+from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.stored.digests import digest_of
-from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import Algorithm, Scan
-from distgroups.sharding.ranks import Ranks
 
 # `Ranks.all_reduce_sum`, or `Ranks.sum_in_store` in a thread, which must keep off the process group.
 SumOverRanks = Callable[[Sequence[int]], list[int]]

@@ -8,9 +8,9 @@ from distgroups.checkpoint.split.global_names import GlobalNames, has_rank_prefi
 from distgroups.checkpoint.split.global_view import GlobalView, SplitView
 from distgroups.checkpoint.split.holders import ModelShare, group_shares, list_holdings
 from distgroups.checkpoint.state.job import State
-from distgroups.sharding.agreement import short_hash
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.ranks import Ranks
 
 
 def make_view(state: State, layout: Layout, ranks: Ranks, stored_keys: Iterable[str] | None = None) -> GlobalView:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from distgroups.sharding.agreement import ranks_by_value, replicas_key, short_hash
-from distgroups.sharding.pieces import Replicas, is_replicated
-from distgroups.sharding.ranks import Ranks
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import ranks_by_value, replicas_key, short_hash
+from distgroups.ranks.sets import Replicas, is_replicated
 
 _WITNESSES_A_SET = 8
 _MAX_WITNESSES = 256

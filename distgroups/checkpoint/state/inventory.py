@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.backends import peft_models
+from distgroups.backends.libraries import peft_internals
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint import optimizer_state, schedule_records
-from distgroups.checkpoint.manifest import ParamState, SavedGroup, SavedScheduler
-from distgroups.checkpoint.optimizer_additions import with_additions
-from distgroups.checkpoint.state import module_values
+from distgroups.checkpoint.format.manifest import ParamState, SavedGroup, SavedScheduler
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.state import module_values, optimizer_state, schedule_records
 from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.state.job import State, Weight
 from distgroups.checkpoint.state.module_values import EncodedValue
-from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.checkpoint.state.optimizer_additions import with_additions
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, as_bytes, has_own_memory
-from distgroups.sharding.ranks import Ranks
 
 
 class Records(NamedTuple):
@@ -70,7 +69,7 @@ def take_inventory(state: State, trainable_only: bool, ranks: Ranks) -> Inventor
             groups=optimizer_state.describe_groups(state.optimizers, params),
             param_states={name: one.record for name, one in described.items() if one.record is not None},
             schedulers=[schedule_records.record(scheduler) for scheduler in state.schedulers],
-            adapter_scaling=peft_models.scaling_by_adapter(state.live),
+            adapter_scaling=peft_internals.scaling_by_adapter(state.live),
         ),
     )
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece
-from distgroups.sharding.ranks import Ranks
 
 
 class ShardedItem(NamedTuple):

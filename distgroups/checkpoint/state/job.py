@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from distgroups.backends import LiveModel, OptimizerAdapter, TensorRef, module_state, open_optimizers
-from distgroups.backends.module_state import ModuleValue
+from distgroups.backends import LiveModel, OptimizerAdapter, TensorRef, open_optimizers
+from distgroups.backends.models import module_state
+from distgroups.backends.models.module_state import ModuleValue
 from distgroups.backends.optimizers import open_master_keepers
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, changes
-from distgroups.checkpoint.optimizer_state import NamedParam, name_params
-from distgroups.checkpoint.schedule_records import LiveScheduler, open_schedulers
-from distgroups.checkpoint.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.state.optimizer_state import NamedParam, name_params
+from distgroups.checkpoint.state.schedule_records import LiveScheduler, open_schedulers
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.pieces import Piece, Shape
 

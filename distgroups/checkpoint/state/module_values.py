@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.backends import module_state
-from distgroups.backends.module_state import ModuleValue
+from distgroups.backends.models import module_state
+from distgroups.backends.models.module_state import ModuleValue
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
 from distgroups.checkpoint.format import values

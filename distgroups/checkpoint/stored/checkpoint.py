@@ -13,17 +13,16 @@ from typing import Any
 from distgroups.base.errors import CatalogError, CheckpointError, warn
 from distgroups.base.text import listing, name_list
 from distgroups.catalog import Buffer, Catalog, Entry
-from distgroups.checkpoint import names
-from distgroups.checkpoint.locations import FileLocation, Location, file_at, storage_at
-from distgroups.checkpoint.manifest import Manifest, damaged_manifest
-from distgroups.checkpoint.running import run_manifest
-from distgroups.checkpoint.running.steps import running_checkpoint_at
-from distgroups.checkpoint.saved_folder import current_save_id, read_manifest
-from distgroups.checkpoint.storage import Storage, explained
+from distgroups.checkpoint.format import names, run_manifest
+from distgroups.checkpoint.format.manifest import Manifest, damaged_manifest
+from distgroups.checkpoint.format.saved_folder import current_save_id, read_manifest
+from distgroups.checkpoint.format.tilings import restore_tilings
+from distgroups.checkpoint.storage.interface import Storage, explained
+from distgroups.checkpoint.storage.locations import FileLocation, Location, file_at, storage_at
 from distgroups.checkpoint.stored.own_files import StoredValue, open_own_file
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source, TensorFile
-from distgroups.checkpoint.stored.tilings import restore_tilings
+from distgroups.checkpoint.stored.steps import running_checkpoint_at
 from distgroups.sharding.checksum import ALGORITHMS, LATEST, Algorithm
 
 Paths = Location | Sequence[Location]
@@ -228,7 +227,7 @@ def _entry_of(path: Location) -> FileLocation | None:
         return file_at(path) if os.fspath(path).endswith(".json") else None
     present = storage.list_files()
     tensor_files = [name for name in present if name.endswith(".safetensors")]
-    usual = next((name for name in names.ENTRY_FILES if name in present), None)
+    usual = next((name for name in names.MAIN_FILES if name in present), None)
     if usual is not None:
         return FileLocation(storage, usual)
     indexes = [name for name in present if name.endswith(".safetensors.index.json")]

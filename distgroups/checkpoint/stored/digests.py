@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.progress import Progress
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.source import Source
-from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.checksum import Algorithm
 from distgroups.sharding.pieces import Piece, Region, dtype_name
 

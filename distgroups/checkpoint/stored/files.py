@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.storage import ShortFileError, StoredFile
-from distgroups.sharding.heartbeat import beat
+from distgroups.checkpoint.storage.interface import ShortFileError, StoredFile
+from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.ranks.heartbeat import beat
 from distgroups.sharding.pieces import host_memory
 
 

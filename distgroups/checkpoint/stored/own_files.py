@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.running.run_manifest import OWN, OWN_RECORD, OwnRecord
+from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.digests import require_digests, stored_digests
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.sharding.checksum import LATEST

@@ -11,20 +11,15 @@ from typing import NamedTuple
 import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.manifest import damaged_manifest
-from distgroups.checkpoint.running.run_manifest import (
-    MANIFEST,
-    SavedTensor,
-    rank_file,
-    read_ranges,
-)
-from distgroups.checkpoint.running.steps import StepFolder
-from distgroups.checkpoint.storage import explained
+from distgroups.checkpoint.format.manifest import damaged_manifest
+from distgroups.checkpoint.format.run_manifest import MANIFEST, SavedTensor, rank_file, read_ranges
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
-from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Region
 from distgroups.sharding.tiles import Cut
 

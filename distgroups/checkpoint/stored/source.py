@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from distgroups.backends.dtensor import is_dtensor
+from distgroups.backends.libraries.torch_internals import is_dtensor
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint import names
-from distgroups.checkpoint.locations import FileLocation
-from distgroups.checkpoint.storage import StoredFile
+from distgroups.checkpoint.format import names
+from distgroups.checkpoint.format.tensor_files import Header, UnsupportedDtypeError, read_header
+from distgroups.checkpoint.storage.interface import StoredFile
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.files import File, damaged_file
 from distgroups.checkpoint.stored.tensors import StoredTensor
-from distgroups.checkpoint.tensor_files import Header, UnsupportedDtypeError, read_header
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.tiles import Tiling
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
+from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.stored.files import File, Holder, Memory
-from distgroups.checkpoint.tensor_files import TensorSpec
 from distgroups.sharding.pieces import Piece, Region, Shape
 from distgroups.sharding.tiles import Cut, Tiling, boxes_of_run
 

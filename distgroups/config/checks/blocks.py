@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from distgroups.backends.suitability import MUON_LABEL, deepspeed_gives_muon, needs_matrices
+from distgroups.backends.optimizers.suitability import MUON_LABEL, deepspeed_gives_muon, needs_matrices
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import bullets, by_reason
 from distgroups.config.checks.codes import ConfigCode

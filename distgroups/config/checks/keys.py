@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distgroups.backends import deepspeed_schema
-from distgroups.backends.deepspeed_schema import KnownKeys, ParseResult
+from distgroups.backends.libraries import deepspeed_internals
+from distgroups.backends.libraries.deepspeed_internals import KnownKeys, ParseResult
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import suggest
 from distgroups.config.checks.codes import ConfigCode
@@ -24,7 +24,7 @@ def check_sections_are_objects(config: Config) -> Iterator[Finding]:
 
 def check_keys(config: Config) -> Iterator[Finding]:
     parsable = {key: value for key, value in _without_auto(config).items() if key not in BATCH_KEYS}
-    parsed = deepspeed_schema.parse(parsable)
+    parsed = deepspeed_internals.parse(parsable)
     known = _known_keys(parsed)
     unexplained_rejection = parsed.rejection
     for setting in walk(config):
@@ -45,17 +45,19 @@ def check_types(config: Config, if_ignored: Severity) -> Iterator[Finding]:
 
     optimizer = section(config, "optimizer")
     optimizer_type = str(optimizer.get("type"))
-    own_types = deepspeed_schema.optimizer_types()  # DeepSpeed takes these in any case, and torch's as they are spelled
+    own_types = (
+        deepspeed_internals.optimizer_types()
+    )  # DeepSpeed takes these in any case, and torch's as they are spelled
     optimizer_types = [*own_types, *torch.optim.__all__]
     if "type" in optimizer and optimizer_type.lower() not in own_types and optimizer_type not in optimizer_types:
         yield _unknown_type("optimizer.type", optimizer_type, optimizer_types)
 
     scheduler = section(config, "scheduler")
     scheduler_type = str(scheduler.get("type"))
-    scheduler_types = [*deepspeed_schema.scheduler_types(), *dir(torch.optim.lr_scheduler)]
+    scheduler_types = [*deepspeed_internals.scheduler_types(), *dir(torch.optim.lr_scheduler)]
     if "type" in scheduler and scheduler_type not in scheduler_types:
         yield _unknown_type("scheduler.type", scheduler_type, scheduler_types)
-    elif "type" in scheduler and scheduler_type not in deepspeed_schema.scheduler_types() and _is_sharded(config):
+    elif "type" in scheduler and scheduler_type not in deepspeed_internals.scheduler_types() and _is_sharded(config):
         text = f"is torch's {scheduler_type}, which refuses ZeRO's optimizer. Build it in the script instead."
         yield ConfigCode.CONFLICT.finding("error", ["scheduler.type"], text)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from distgroups.backends import accelerate_schema
+from distgroups.backends.libraries import accelerate_internals
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import suggest
 from distgroups.config.checks.codes import ConfigCode
@@ -27,8 +27,8 @@ _BELONG_IN_DEEPSPEED_FILE = {
 
 
 def check_keys(launch: LaunchFile) -> Iterator[Finding]:
-    top_level_keys = accelerate_schema.top_level_keys()
-    options = accelerate_schema.launcher_defaults()
+    top_level_keys = accelerate_internals.top_level_keys()
+    options = accelerate_internals.launcher_defaults()
     for key in launch.settings:
         if key not in top_level_keys:
             hint = " It belongs inside a section." if key in options else suggest(key, top_level_keys, cutoff=0.8)
@@ -53,7 +53,7 @@ def check_choices(launch: LaunchFile) -> Iterator[Finding]:
     if launch.distributed_type == "FSDP":
         words = launch.options("fsdp_config").items()
         given.update({key: word.upper() for key, word in words if isinstance(word, str) and not word.isdigit()})
-    for key, choices in accelerate_schema.choices().items():
+    for key, choices in accelerate_internals.choices().items():
         if key == "distributed_type" and key not in launch.settings:
             yield ConfigCode.VALUE.finding("error", [key], "is not set, and accelerate needs it.")
         elif key == "mixed_precision" and given[key] is False:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distgroups.backends import deepspeed_schema
+from distgroups.backends.libraries import deepspeed_internals
 from distgroups.base.report import Finding
 from distgroups.base.text import suggest
 from distgroups.config.checks.codes import ConfigCode
@@ -52,7 +52,7 @@ def _are_betas(value: Any) -> bool:
 def _check_optimizer_keys(config: Config) -> Iterator[Finding]:
     optimizer_type = str(section(config, "optimizer").get("type"))
     params = section(section(config, "optimizer"), "params")
-    known = deepspeed_schema.optimizer_keys(optimizer_type, params, is_offloaded(config))
+    known = deepspeed_internals.optimizer_keys(optimizer_type, params, is_offloaded(config))
     for key in params:
         if known is not None and key not in known:
             hint = " Use gradient_clipping." if key == "max_grad_norm" else suggest(key, known, cutoff=0.8)
@@ -62,7 +62,7 @@ def _check_optimizer_keys(config: Config) -> Iterator[Finding]:
 
 def _check_scheduler_keys(scheduler: Config) -> Iterator[Finding]:
     scheduler_type = str(scheduler.get("type"))
-    scheduler_class = deepspeed_schema.scheduler_types().get(scheduler_type)
+    scheduler_class = deepspeed_internals.scheduler_types().get(scheduler_type)
     if scheduler_class is None:
         return
     params = section(scheduler, "params")

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from distgroups.ranks.heartbeat import beat
 from distgroups.sharding.checksum import kernel
 from distgroups.sharding.checksum.not_finite import NotFinite, NotFiniteSearch
 from distgroups.sharding.checksum.runs import Run, runs_of
 from distgroups.sharding.checksum.sums import Sums
 from distgroups.sharding.checksum.weights import PrimeWeights, RandomWeights, Weights
-from distgroups.sharding.heartbeat import beat
 from distgroups.sharding.pieces import Piece
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from distgroups.ranks.heartbeat import beat
 from distgroups.sharding.checksum import kernel
 from distgroups.sharding.checksum.runs import block_length, require_memory
-from distgroups.sharding.heartbeat import beat
 from distgroups.sharding.pieces import Piece
 
 _PENDING_BLOCKS = 1 << 12  # blocks whose answers may wait on one device

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from distgroups.backends.training_events import engine_clipping
+from distgroups.backends.hooks.training_events import engine_clipping
 from distgroups.base.call_sites import Line
 from distgroups.base.text import format_value
 from distgroups.verification.check import Code, Fault, local_check

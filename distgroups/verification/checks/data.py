@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.training_events import Action
 from distgroups.base.call_sites import Line
 from distgroups.base.text import name_ranks
-from distgroups.sharding.agreement import replicas_key, short_hash
+from distgroups.ranks.hashes import replicas_key, short_hash
 from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When, local_check
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import FIRST_STEPS

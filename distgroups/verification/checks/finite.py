@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from distgroups.backends import OptimizerAdapter, OptimizerParam
-from distgroups.backends.dtensor import local_tensor
+from distgroups.backends.libraries.torch_internals import local_tensor
 from distgroups.backends.optimizers import open_master_keepers
 from distgroups.base.text import name_list
 from distgroups.catalog.ties import is_unset, was_materialized

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.training_events import Action
 from distgroups.base.text import template
-from distgroups.sharding.agreement import replicas_key, short_hash
+from distgroups.ranks.hashes import replicas_key, short_hash
 from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When, local_check
 from distgroups.verification.checks.agreement import SAME_MODEL
 from distgroups.verification.checks.shares import on_all_ranks_check

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from distgroups.backends import OptimizerAdapter, suitability
+from distgroups.backends import OptimizerAdapter
+from distgroups.backends.optimizers import suitability
 from distgroups.base.text import format_value
 from distgroups.planning import Group
 from distgroups.planning.muon_choice import why_scaled_otherwise

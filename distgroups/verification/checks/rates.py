@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from distgroups.backends import OptimizerAdapter
-from distgroups.backends.schedulers import Schedule
+from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.base.text import format_value
 from distgroups.verification.check import Code, Fault, NotChecked, local_check
 from distgroups.verification.checks.members import REBUILD

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from distgroups.base.text import name_list, name_ranks
-from distgroups.sharding.agreement import ranks_by_value, replicas_key
+from distgroups.ranks.hashes import ranks_by_value, replicas_key
 from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When
 from distgroups.verification.checks.agreement import SAME_MODEL
 from distgroups.verification.job import Job, Needs

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from distgroups.backends.schedulers import Schedule
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.training_events import Action
+from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import current_rates

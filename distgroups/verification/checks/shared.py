@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distgroups.base.text import name_ranks
-from distgroups.sharding.agreement import ranks_by_value
+from distgroups.ranks.hashes import ranks_by_value
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece
 from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When

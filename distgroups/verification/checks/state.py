@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distgroups.base.text import name_ranks
-from distgroups.sharding.agreement import replicas_key
-from distgroups.sharding.pieces import is_replicated
+from distgroups.ranks.hashes import replicas_key
+from distgroups.ranks.sets import is_replicated
 from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When
 from distgroups.verification.checks.agreement import SAME_MODEL, SAME_OPTIMIZER
 from distgroups.verification.job import Job, Needs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from distgroups.backends import transformers_models
+from distgroups.backends.libraries import transformers_internals
 from distgroups.catalog.changes import RECATALOG, RETIE
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.job import CATALOG_STALE_NAME, Job, Needs
@@ -42,7 +42,7 @@ def _cataloged_ties(job: Job) -> Iterator[Fault]:
 
 def _declared_ties(job: Job) -> Iterator[Fault]:
     first_names = {id(ref.tensor): name for name, ref in reversed(job.live.parameters.items())}
-    for tie in transformers_models.declared_ties(job.live):
+    for tie in transformers_internals.declared_ties(job.live):
         source = first_names.get(id(tie.source))
         target = first_names.get(id(tie.target))
         if source is None or target is None or source == target:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from distgroups.backends.suitability import find_unsuited
+from distgroups.backends.optimizers.suitability import find_unsuited
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.job import Job, Needs
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from distgroups.backends.schedulers import Schedule
-from distgroups.backends.training_events import Action, engine_scales_loss
+from distgroups.backends.hooks.training_events import Action, engine_scales_loss
+from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.checks.shares import on_all_ranks_check
 from distgroups.verification.job import Job, Needs

@@ -17,19 +17,19 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
-from distgroups.backends.fsdp1 import ALLOWS_FLAT_PARAMETERS
-from distgroups.backends.quiet_hooks import QuietHooks
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.training_events import Action
+from distgroups.backends.models.fsdp1 import ALLOWS_FLAT_PARAMETERS
 from distgroups.base.call_sites import Line
 from distgroups.base.patches import Patches
 from distgroups.base.report import Finding, Report, report_from
 from distgroups.catalog import Catalog
 from distgroups.planning import Plan
 from distgroups.ranks.board import Board, Reducer
-from distgroups.sharding.agreement import replicas_key
+from distgroups.ranks.collectives import Ranks, this_rank
+from distgroups.ranks.hashes import replicas_key
+from distgroups.ranks.sets import rank_set
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import rank_set
-from distgroups.sharding.ranks import Ranks, this_rank
 from distgroups.verification import comparison
 from distgroups.verification.check import Check, Code, When
 from distgroups.verification.checks.agreement import ARGUMENTS_DIFFER

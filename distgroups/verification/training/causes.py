@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from distgroups.backends.training_events import Action
+from distgroups.backends.hooks.training_events import Action
 from distgroups.base.call_sites import Line, shown
 from distgroups.base.report import Finding
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.backends.dtensor import local_tensor
-from distgroups.backends.training_events import Batch
+from distgroups.backends.hooks.training_events import Batch
+from distgroups.backends.libraries.torch_internals import local_tensor
 from distgroups.base.call_sites import Line, user_line
 from distgroups.sharding.pieces import as_bytes, has_own_memory, host_memory
 from distgroups.verification.training.samples import sample

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from distgroups.backends.gradient_marks import Mark, local_gradient, marks_of
+from distgroups.backends.hooks.gradient_marks import Mark, local_gradient, marks_of
 from distgroups.base.call_sites import Line, user_line, user_lines
 from distgroups.verification.training.samples import sample
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from distgroups.backends import LiveModel
-from distgroups.backends.process_groups import collectives_so_far
-from distgroups.sharding.pieces import rank_set
-from distgroups.sharding.ranks import this_rank
+from distgroups.backends.libraries.torch_internals import collectives_so_far
+from distgroups.ranks.collectives import this_rank
+from distgroups.ranks.sets import rank_set
 
 
 class Peers(NamedTuple):

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distgroups.backends import training_events
-from distgroups.backends.gradient_marks import marks_of
-from distgroups.backends.quiet_hooks import QuietHooks
-from distgroups.backends.training_events import Action, Batch
+from distgroups.backends.hooks import training_events
+from distgroups.backends.hooks.gradient_marks import marks_of
+from distgroups.backends.hooks.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.training_events import Action, Batch
 from distgroups.base.call_sites import Line, user_line
 from distgroups.ranks import board
 from distgroups.verification.training import history as histories

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import distgroups as dg
-from distgroups.checkpoint.conversion import converting
+from distgroups.checkpoint.converting import convert as converting
 from distgroups.checkpoint.foreign.contents import Request
 from tests.support import models
 

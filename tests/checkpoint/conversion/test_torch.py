@@ -20,13 +20,14 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.utils.serialization import config as serialization_config
 
 import distgroups as dg
-from distgroups.backends.process_groups import open_ranks
-from distgroups.checkpoint import loading, progress
+from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.pickles import read_archive
-from distgroups.checkpoint.local_storage import LocalFile
-from distgroups.checkpoint.locations import file_at
+from distgroups.checkpoint.loading import load
+from distgroups.checkpoint.storage import progress
+from distgroups.checkpoint.storage.local import LocalFile
+from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors as stored_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from tests.checkpoint.conversion.support import assert_as_saved, convert, manifest_in, tensors_in
@@ -358,8 +359,8 @@ def test_an_opened_file_loads_without_being_converted(tmp_path):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     alone = open_ranks("load", None, None)
     with open_foreign(tmp_path / "last.pt", Request()) as checkpoint:
-        target = loading.Target(dg.Catalog.of(other), other, fresh)
-        loading.apply_load(loading.check_load(target, checkpoint, dg.Layout(), alone), alone)
+        target = load.Target(dg.Catalog.of(other), other, fresh)
+        load.apply_load(load.check_load(target, checkpoint, dg.Layout(), alone), alone)
     step(model, optimizer, 1)
     step(other, fresh, 1)
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -1,0 +1,1 @@
+"""What `watch` listens to in a script."""

@@ -1,0 +1,296 @@
+"""What a training script does, heard through hooks on torch, DeepSpeed and accelerate."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DistributedSampler
+
+from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
+from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
+from distgroups.backends.optimizers.whole import serves_another
+from distgroups.base import call_sites
+
+
+class Action(enum.Enum):
+    """Something that a line of a script does, and that a fault can be traced to."""
+
+    BUILD_OPTIMIZER = enum.auto()
+    BUILD_SCHEDULER = enum.auto()
+    BUILD_SAMPLER = enum.auto()
+    WRAP = enum.auto()
+    CAST_WRAPPED = enum.auto()
+    REPLACE_PARAMETERS = enum.auto()
+    LOAD_WEIGHTS = enum.auto()
+    LOAD_STATE = enum.auto()
+    FETCH = enum.auto()
+    FORWARD = enum.auto()
+    BYPASS_WRAPPER = enum.auto()  # a forward pass of the module inside it
+    BACKWARD = enum.auto()
+    STEP = enum.auto()
+
+
+class Batch(NamedTuple):
+    data: Any
+    iterator_id: int
+    is_first: bool  # of a pass over the loader
+    sampler: DistributedSampler[Any] | None  # only with the first, and only if it shuffles
+
+
+class Listener(Protocol):
+    """An optimizer is always the torch optimizer that has the groups, whatever wraps it."""
+
+    def did(self, action: Action) -> None: ...
+    def added_group(self, optimizer: Optimizer) -> None: ...
+    def made_engine(self, optimizer: Optimizer, engine: nn.Module) -> None: ...
+    def loaded_state(self, optimizer: Optimizer) -> None: ...
+    def passed_over_state(self) -> None: ...
+    def fetched(self, batch: Batch) -> None: ...
+    def before_backward(self, loss: Any) -> None: ...
+    def after_backward(self) -> None: ...
+    def before_zero_grad(self) -> None: ...
+    def after_zero_grad(self) -> None: ...
+    def clipped(self, params: list[torch.Tensor], max_norm: Any) -> None: ...
+    def left_clipping_to_engine(self, max_norm: Any) -> None: ...
+    def before_scaled_step(self, optimizer: Optimizer) -> None: ...
+    def before_step(self, optimizer: Optimizer) -> None: ...
+    def after_step(self, optimizer: Optimizer, was_skipped: bool | torch.Tensor) -> None: ...
+    def stepped_inside_backward(self) -> None: ...
+
+
+def listen(hooks: QuietHooks, listener: Listener) -> None:
+    """Until the hooks' patches are undone. A library is hooked when the script imports it."""
+    events = _Events(hooks, listener)
+    events.hook_models()
+    events.hook_optimizers()
+    events.hook_gradients()
+    events.hook_data()
+    hooks.once_imported("torch.distributed.fsdp", events.hook_fsdp)
+    hooks.once_imported("torch.distributed.checkpoint.default_planner", events.hook_checkpoint_planner)
+    hooks.once_imported("deepspeed.runtime.engine", events.hook_deepspeed)
+    hooks.once_imported("accelerate.accelerator", events.hook_accelerate)
+
+
+def hear_next_input(hooks: QuietHooks, callback: Callable[[nn.Module, list[torch.Tensor]], Any]) -> Callable[[], None]:
+    """Call back for each module that is run with gradients, up to the first that is given tensors by position.
+
+    Returns a function that cancels that. Where there is compiled code, which a hook would upset, it never calls back.
+    """
+    if has_compiled():
+        return lambda: None
+
+    def on_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.is_grad_enabled():
+            tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+            if tensors:
+                handle.remove()
+            callback(module, tensors)
+
+    handle = nn.modules.module.register_module_forward_pre_hook(hooks.quiet(on_forward))
+    return handle.remove
+
+
+def engine_scales_loss(engine: Any) -> bool:
+    return bool(engine.fp16_enabled() or engine.torch_autocast_enabled())
+
+
+def engine_clipping(engine: Any) -> float:
+    """The norm that a DeepSpeed engine clips at. 0 if it does not."""
+    return float(engine.gradient_clipping())
+
+
+class _Events:
+    def __init__(self, hooks: QuietHooks, listener: Listener) -> None:
+        self._hooks = hooks
+        self._listener = listener
+        self._skipped_before_step = 0
+
+    def hook_models(self) -> None:
+        self._note(nn.parallel.DistributedDataParallel, "__init__", Action.WRAP)
+        self._note(nn.Module, "to_empty", Action.REPLACE_PARAMETERS)
+        self._hooks.surround(nn.Module, "load_state_dict", before=self._on_load_weights)
+        for cast in ("to", "half", "bfloat16", "float", "double"):
+            self._note(nn.parallel.DistributedDataParallel, cast, Action.CAST_WRAPPED)
+
+    def hook_optimizers(self) -> None:
+        hooks, listener = self._hooks, self._listener
+        hooks.surround(Optimizer, "add_param_group", after=self._on_added_group)
+        hooks.surround(Optimizer, "load_state_dict", after=lambda one, *args, **kwargs: listener.loaded_state(one))
+        self._note(torch.optim.lr_scheduler.LRScheduler, "__init__", Action.BUILD_SCHEDULER)
+        hooks.surround(torch.amp.GradScaler, "step", before=self._on_scaled_step)
+        hooks.patches.on_undo(register_optimizer_step_pre_hook(hooks.quiet(self._on_step)).remove)
+        hooks.patches.on_undo(register_optimizer_step_post_hook(hooks.quiet(self._on_stepped)).remove)
+
+    def hook_gradients(self) -> None:
+        self._hooks.surround(torch.autograd, "backward", self._on_backward, self._on_backward_done)
+        self._hear_zero_grad(Optimizer)
+        self._hear_zero_grad(nn.Module)
+        # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls. The public name of that is
+        # bound apart, and so a script that works out its own norm is not heard.
+        self._hooks.surround(nn.utils.clip_grad, "_clip_grads_with_norm_", before=self._on_clip)
+
+    def hook_data(self) -> None:
+        self._note(DistributedSampler, "__init__", Action.BUILD_SAMPLER)
+        on_batch = self._hooks.quiet(self._on_batch)
+
+        def fetch(original: Callable[[Any], Any], iterator: Any) -> Any:
+            data = original(iterator)
+            on_batch(iterator, data)
+            return data
+
+        self._hooks.patches.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", fetch)
+
+    def hook_fsdp(self, fsdp: Any) -> None:
+        self._note(fsdp.FullyShardedDataParallel, "__init__", Action.WRAP)
+        self._note(fsdp._fully_shard._fsdp_state.FSDPState, "init", Action.WRAP, Action.REPLACE_PARAMETERS)
+
+    def hook_checkpoint_planner(self, planners: Any) -> None:
+        self._hooks.surround(planners.DefaultLoadPlanner, "create_local_plan", before=self._on_load_plan)
+
+    def hook_deepspeed(self, engines: Any) -> None:
+        engine = engines.DeepSpeedEngine
+        self._hooks.surround(engine, "__init__", after=self._on_engine)
+        # `step` is called for each micro-batch, and the optimizer's own hooks run after the gradients are freed.
+        self._hooks.surround(engine, "_take_model_step", self._on_engine_step, self._on_engine_stepped)
+        self._hear_zero_grad(engine)
+        self._hear_zero_grad(engines.DeepSpeedZeroOptimizer)
+
+    def hook_accelerate(self, accelerators: Any) -> None:
+        self._hooks.surround(accelerators.Accelerator, "clip_grad_norm_", before=self._on_accelerator_clip)
+
+    def _note(self, owner: Any, name: str, *actions: Action) -> None:
+        def note(*args: Any, **kwargs: Any) -> None:
+            for action in actions:
+                self._listener.did(action)
+
+        self._hooks.surround(owner, name, before=note)
+
+    def _hear_zero_grad(self, owner: type) -> None:
+        def if_scripts_own(tell: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+            if not _is_inside_deepspeed():
+                tell()
+
+        before = functools.partial(if_scripts_own, self._listener.before_zero_grad)
+        after = functools.partial(if_scripts_own, self._listener.after_zero_grad)
+        self._hooks.surround(owner, "zero_grad", before, after)
+
+    def _on_added_group(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if not serves_another(optimizer) and not contained_optimizers(optimizer):
+            self._listener.added_group(optimizer)
+
+    def _on_load_weights(self, module: nn.Module, state_dict: Any, strict: bool = True, assign: bool = False) -> None:
+        self._listener.did(Action.LOAD_WEIGHTS)
+        if assign:
+            self._listener.did(Action.REPLACE_PARAMETERS)
+
+    def _on_load_plan(self, planner: Any) -> None:
+        if _leaves_out_state(planner.state_dict, planner.metadata.state_dict_metadata):
+            self._listener.passed_over_state()
+
+    def _on_batch(self, iterator: Any, data: Any) -> None:
+        is_first = iterator._num_yielded == 1
+        sampler = _shuffling_sampler(iterator._index_sampler) if is_first else None
+        self._listener.fetched(Batch(data, id(iterator), is_first, sampler))
+
+    def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not _is_inside_backward():
+            self._listener.before_backward(tensors)
+
+    def _on_backward_done(self, *args: Any, **kwargs: Any) -> None:
+        if not _is_inside_backward():
+            self._listener.after_backward()
+
+    def _on_clip(self, params: list[torch.Tensor], max_norm: Any, *args: Any) -> None:
+        if not _is_inside_deepspeed():
+            self._listener.clipped(params, max_norm)
+
+    def _on_accelerator_clip(self, accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> None:
+        if accelerator.distributed_type == "DEEPSPEED":
+            self._listener.left_clipping_to_engine(max_norm)
+
+    def _on_scaled_step(self, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if scaler.is_enabled() and not _is_inside_deepspeed():
+            self._listener.before_scaled_step(optimizer)
+
+    def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _is_inside_backward():
+            self._listener.stepped_inside_backward()
+            return None
+        if not _is_scripts_own_step(optimizer):
+            return None
+        before_step = self._hooks.quiet(functools.partial(self._listener.before_step, optimizer))
+        return hook_into_step(before_step, optimizer, args, kwargs)
+
+    def _on_stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not _is_inside_backward() and _is_scripts_own_step(optimizer):
+            # GradScaler lets a fused optimizer skip the step by itself.
+            self._listener.after_step(optimizer, getattr(optimizer, "found_inf", False))
+
+    def _on_engine(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._listener.did(Action.WRAP)
+        if engine.client_lr_scheduler is None and engine.lr_scheduler is not None:
+            self._listener.did(Action.BUILD_SCHEDULER)
+        if isinstance(engine.basic_optimizer, Optimizer):
+            self._listener.made_engine(engine.basic_optimizer, engine)
+
+    def _on_engine_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._skipped_before_step = engine.skipped_steps
+        self._listener.made_engine(engine.basic_optimizer, engine)  # it may be older than the hooks
+        self._listener.before_step(engine.basic_optimizer)
+
+    def _on_engine_stepped(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._listener.after_step(engine.basic_optimizer, engine.skipped_steps > self._skipped_before_step)
+
+
+def _is_inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _is_inside_deepspeed() -> bool:
+    return any(call_sites.package_of(frame) == "deepspeed" for frame in call_sites.frames())
+
+
+_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # that of every step which runs hooks
+
+
+def _is_scripts_own_step(optimizer: Optimizer) -> bool:
+    """Not a part of another optimizer's step, nor one that a library takes to create the state.
+
+    A container's step does not count, and those of the optimizers inside it do.
+    A count of the steps under way would go wrong once one of them raised. The stack cannot.
+    """
+    if contained_optimizers(optimizer) or serves_another(optimizer):
+        return False
+    frames = list(call_sites.frames())
+    stepping = [frame.f_locals["args"][0] for frame in frames if frame.f_code is _STEP_CODE]
+    is_nested = sum(not contained_optimizers(one) for one in stepping) > 1
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return not is_nested and not any(
+        name.startswith(("deepspeed.", "torch.distributed.checkpoint.")) for name in modules
+    )
+
+
+def _shuffling_sampler(sampler: Any) -> DistributedSampler[Any] | None:
+    """Found behind batch samplers. A subclass with an order of its own may not take it from the seed and the epoch."""
+    if isinstance(sampler, DistributedSampler):
+        keeps_torchs_order = type(sampler).__iter__ is DistributedSampler.__iter__
+        return sampler if sampler.shuffle and keeps_torchs_order else None
+    inner = getattr(sampler, "batch_sampler", None)
+    if inner is None:
+        inner = getattr(sampler, "sampler", None)
+    return None if inner is None else _shuffling_sampler(inner)
+
+
+def _leaves_out_state(wanted: Mapping[str, Any], stored: Iterable[str]) -> bool:
+    """Whether a load asks for an optimizer's groups and for none of the state that is stored beside them."""
+    optimizers = {key.partition("param_groups")[0] for key in wanted if "param_groups" in key}
+    prefixes = [f"{optimizer}state." for optimizer in optimizers]
+    unwanted = tuple(prefix for prefix in prefixes if not any(key.startswith(prefix) for key in wanted))
+    return any(key.startswith(unwanted) for key in stored)

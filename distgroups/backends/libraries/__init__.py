@@ -1,0 +1,1 @@
+"""The internals of other libraries, a file for each."""

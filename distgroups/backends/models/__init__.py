@@ -1,0 +1,1 @@
+"""One adapter for each wrapper of a model."""

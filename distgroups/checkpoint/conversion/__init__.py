@@ -1,1 +1,0 @@
-"""Other tools' checkpoints, read without running any of their code, and written as `save` writes."""

@@ -1,0 +1,105 @@
+"""Write a `save` folder from one process, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from distgroups.base.errors import warn
+from distgroups.base.text import name_list
+from distgroups.checkpoint.format.manifest import Description
+from distgroups.checkpoint.format.names import CONFIG_FILES
+from distgroups.checkpoint.saving.file_writer import FileWriter
+from distgroups.checkpoint.saving.files import FilePlan, pack_files
+from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
+from distgroups.checkpoint.split.totals import Total
+from distgroups.checkpoint.state.items import ShardedItem
+from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.storage.progress import Progress
+from distgroups.checkpoint.stored.digests import digest_of, require_digests
+from distgroups.checkpoint.stored.files import reading
+from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
+from distgroups.ranks.collectives import Ranks
+from distgroups.sharding.checksum import LATEST, scan
+from distgroups.sharding.pieces import Piece
+
+
+class Conversion(NamedTuple):
+    """What is to be written."""
+
+    kind: str  # of the source, for messages
+    description: Description
+    saved_digests: Mapping[str, str]  # those that must come out, if the source has any
+    weights: Mapping[str, StoredTensor]
+    state: Mapping[str, StoredTensor]
+    files: Mapping[str, FileLocation | bytes]
+    left_out: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.spec.nbytes for tensor in [*self.weights.values(), *self.state.values()])
+
+
+def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None:
+    """The source is read once. As in a save, nothing is switched before all of it has read back as it was written."""
+    side_files = dict(conversion.files)
+    configs = {name: _text_of(side_files.pop(name)) for name in CONFIG_FILES if name in side_files}
+    weights, state = _items(conversion.weights), _items(conversion.state)
+    plan = FilePlan(
+        weights=weights,
+        weight_files=pack_files(weights, max_file_bytes) or [{}],
+        optimizer_items=state,
+        optimizer_files=pack_files(state, max_file_bytes),
+        configs={} if conversion.description.trainable_only else configs,  # or from_pretrained would fill in the rest
+    )
+    tensors = {**conversion.weights, **conversion.state}
+    progress = Progress(f"writing {storage.path()}", conversion.nbytes, shown=True, whose="")
+    with staged_save(storage, plan, None, Ranks.alone("convert")) as staged, failing_untouched(storage):
+        keys = [key for file in staged.files for key in file.layout.header.starts]
+        with FileWriter(storage, staged.files, progress) as writer:
+            totals = {key: _write_tensor(tensors[key], writer) for key in keys}
+        saved = {key: conversion.saved_digests.get(key) for key in keys}
+        require_digests({key: total.digest for key, total in totals.items()}, saved, "the source")
+        nan_keys = [key for key, total in totals.items() if total.has_nan]
+        if nan_keys:
+            warn(f"{name_list(nan_keys)} hold NaN, and are converted as they are.")
+        for name, source in side_files.items():
+            _copy_file(source, storage, name)
+        staged.commit(conversion.description, totals)
+
+
+def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
+    def written() -> Iterator[Piece]:
+        for piece in tensor.stream():
+            yield piece  # first, since writing mapped pages that have not been touched is slow
+            writer.write(piece.data)
+
+    scans = scan(written())
+    digest = digest_of(sum(one.checksum for one in scans), tensor.spec, LATEST)
+    return Total(digest, any(one.has_nan for one in scans), any(one.has_inf for one in scans))
+
+
+def _items(tensors: Mapping[str, StoredTensor]) -> list[ShardedItem]:
+    return [ShardedItem(key, tensor.spec, None) for key, tensor in tensors.items()]
+
+
+def _text_of(source: FileLocation | bytes) -> str:
+    return b"".join(_blocks_of(source)).decode(errors="replace")
+
+
+def _blocks_of(source: FileLocation | bytes) -> Iterator[bytes]:
+    if isinstance(source, bytes):
+        yield source
+        return
+    with reading(source) as file:
+        for start in range(0, file.size, BLOCK_BYTES):
+            yield file.read(start, min(BLOCK_BYTES, file.size - start))
+
+
+def _copy_file(source: FileLocation | bytes, storage: Storage, name: str) -> None:
+    """A callback may have put anything into Trainer's folder, such as a second model."""
+    storage.remove([name])
+    with storage.create(name) as file:
+        for block in _blocks_of(source):
+            file.write(block)

@@ -1,0 +1,1 @@
+"""transformers' original format, PEFT's files, and their keys."""

@@ -1,0 +1,129 @@
+"""The format that `save_pretrained` writes, in which some models' tensors have other names and shapes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from distgroups.backends import LiveModel
+from distgroups.backends.libraries.transformers_internals import Conversions, KeyTarget
+from distgroups.base.errors import CheckpointError
+from distgroups.base.text import bullets, by_reason
+from distgroups.catalog import Buffer, Catalog, Entry
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.huggingface.keys import alias_finder
+from distgroups.checkpoint.state.items import ShardedItem
+from distgroups.checkpoint.stored.source import Source
+from distgroups.sharding.pieces import Shape
+from distgroups.sharding.tiles import Tiling, invert
+from distgroups.sharding.tracing import UntraceableError
+
+
+class StoredWeights(NamedTuple):
+    """What the weight files of a save hold."""
+
+    items: list[ShardedItem]  # only their keys and specs count
+    tilings: dict[str, Tiling]  # by name, for each tensor that is not stored as it is
+
+
+def plan_reading(catalog: Catalog, live: LiveModel, stored: Source, base_prefix: str) -> dict[str, Tiling]:
+    """How `from_pretrained` would make the model's tensors of the stored ones, for each that it converts."""
+    conversions = Conversions.of(live)
+    if conversions is None:
+        return {}
+    shapes = {key: spec.shape for key, spec in stored.specs.items()}
+    find_alias = alias_finder(catalog, base_prefix)
+    targets = {}
+    for key, target in conversions.targets(shapes).items():
+        alias = find_alias(target.name)
+        is_changed = target.converter is not None or alias != find_alias(key)
+        if alias is not None and is_changed:
+            targets[key] = target._replace(name=alias)
+    if _is_state_dict(targets, stored, catalog, conversions, find_alias):
+        return {}
+
+    targets_by_name: dict[str, dict[str, KeyTarget]] = defaultdict(dict)
+    for key, target in targets.items():
+        targets_by_name[target.name][key] = target
+    tilings = {}
+    refused = []
+    for name, its_targets in targets_by_name.items():
+        try:
+            tilings.update(conversions.convert(name, its_targets, shapes))
+        except UntraceableError as error:
+            refused.append((name, str(error)))
+    if refused:
+        raise CheckpointError(
+            f"{stored.title} is in transformers' original format, and these cannot be made of its tensors:"
+            f"{bullets(by_reason(refused))}Nothing was loaded. "
+            "If from_pretrained opens it, do that once and write the model with distgroups.save."
+        )
+    return tilings
+
+
+def _is_state_dict(
+    targets: Mapping[str, KeyTarget],
+    stored: Source,
+    catalog: Catalog,
+    conversions: Conversions,
+    find_alias: Callable[[str], str | None],
+) -> bool:
+    """Whether the tensors are the model's own already, although the tables have something to say about them."""
+    shapes = shapes_by_alias(catalog)
+    if any(shapes.get(find_alias(key) or "") != stored.specs[key].shape for key in targets):
+        return False
+    if not targets or stored.is_in_memory:
+        return True
+    # They fit both ways, as a square matrix that is stored transposed does. The other keys decide.
+    return set(conversions.original_keys(stored.specs).values()) != set(stored.specs)
+
+
+def has_converted(names: Sequence[str], live: LiveModel) -> bool:
+    """Whether the original format has any of these names under another key."""
+    conversions = Conversions.of(live)
+    return conversions is not None and any(key != name for name, key in conversions.original_keys(names).items())
+
+
+def plan_writing(catalog: Catalog, live: LiveModel, weights: Sequence[ShardedItem]) -> StoredWeights:
+    """The tensors that `save_pretrained` would make of the weights."""
+    conversions = Conversions.of(live)
+    if conversions is None:
+        raise CheckpointError(
+            f"original_format=True is for models of transformers 5 or later, and this is a {live.root.cls.__name__}. "
+            "Leave it out."
+        )
+    kept_aliases = {item.name: conversions.kept_alias(item.aliases) for item in _items(catalog)}
+    by_alias = {kept_aliases.get(item.key, item.key): item for item in weights}
+    shapes: dict[str, Shape] = {alias: item.spec.shape for alias, item in by_alias.items()}
+    try:
+        stored = conversions.revert(shapes)
+    except UntraceableError as error:
+        raise _cannot_write(error.key, str(error)) from error
+
+    inverses = invert(stored)
+    for alias, item in by_alias.items():
+        if alias not in inverses or sum(tile.target.numel for tile in inverses[alias].tiles) != item.spec.numel:
+            raise _cannot_write(alias, "its conversion does not keep each element once")
+    items = []
+    for key, tiling in stored.items():
+        parts = [by_alias[alias] for alias in tiling.source_shapes]
+        if len({part.spec.dtype for part in parts}) > 1:
+            raise _cannot_write(parts[0].key, "it would be joined with a tensor of another dtype")
+        items.append(ShardedItem(key, TensorSpec(tiling.shape, parts[0].spec.dtype), None))
+    tilings = {item.key: inverses[alias] for alias, item in by_alias.items()}
+    return StoredWeights(items, {name: tiling for name, tiling in tilings.items() if not tiling.is_just(name)})
+
+
+def shapes_by_alias(catalog: Catalog) -> dict[str, Shape]:
+    return {alias: item.shape for item in _items(catalog) for alias in item.aliases}
+
+
+def _items(catalog: Catalog) -> list[Entry | Buffer]:
+    return [*catalog.entries, *catalog.buffers]
+
+
+def _cannot_write(name: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} cannot be written in transformers' original format: {reason}. Save without original_format=True."
+    )

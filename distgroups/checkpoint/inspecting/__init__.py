@@ -1,0 +1,1 @@
+"""`digest` and `diff`, which read and change nothing."""

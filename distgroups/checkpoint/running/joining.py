@@ -1,0 +1,98 @@
+"""What the ranks' parts of a step come to together. It runs in the save's thread, and talks only through the store."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint.format.run_manifest import OPTIMIZER
+from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.running.snapshot import RankPart, Snapshot
+from distgroups.checkpoint.saving.own_copies import digests_of
+from distgroups.checkpoint.split.records import join_records
+from distgroups.checkpoint.split.totals import Contribution, Total, add_up
+from distgroups.checkpoint.state.copies import Copy, hash_copies
+from distgroups.checkpoint.state.inventory import Records
+from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.hashes import agree_by_key, short_hash
+from distgroups.sharding.checksum import LATEST, scan
+
+
+class JoinedStep(NamedTuple):
+    """All but the last is the same on every rank."""
+
+    specs: dict[str, TensorSpec]  # of all that is stored in pieces, in the order that gives each tensor its number
+    totals: dict[str, Total]
+    records: dict[str, Records]  # by the prefix of each model
+    objects: list[str]  # the names of all that any rank has
+    alike: list[str]  # those whose state is the same on every rank
+    object_digests: dict[str, str]  # of the tensors in this rank's objects
+
+
+class _Hashes(NamedTuple):
+    sharded: str  # of the names and shapes of the DTensors in the objects
+    objects: dict[str, str]
+    disk_copies: dict[str, str]  # by set of replicas, where each disk has a copy
+
+
+def join_parts(snapshot: Snapshot, ranks: Ranks) -> JoinedStep:
+    """Collective."""
+    part, pieces = snapshot.part, snapshot.part.pieces
+    with ranks.fail_at_next_collective(long_running=True):
+        scans = dict(zip(pieces, scan(one.piece for one in pieces.values()), strict=True))
+        object_digests = digests_of({key: one for kept in part.objects.values() for key, one in kept.tensors.items()})
+        on_own_disk = {} if snapshot.disk.is_shared_by_all else pieces
+        hashes = _Hashes(
+            sharded=short_hash([(key, shape, str(dtype)) for key, (shape, dtype) in sorted(part.sharded.items())]),
+            objects={
+                name: short_hash([encoded.value, [object_digests[key] for key in encoded.tensors]])
+                for name, encoded in part.objects.items()
+            },
+            disk_copies=hash_copies(
+                Copy(key, one.piece.replicas, scans[key].checksum) for key, one in on_own_disk.items()
+            ),
+        )
+    objects, alike = ranks.reduce(hashes, _compare)
+
+    specs = _all_specs(part)
+    contributions = [
+        Contribution.of_scan(key, spec, scans[key], pieces[key].piece.region.numel)
+        if key in pieces and pieces[key].counts
+        else Contribution(key, spec)
+        for key, spec in specs.items()
+    ]
+    totals = dict(zip(specs, add_up(contributions, LATEST, ranks.sum_in_store), strict=True))
+    records = {prefix: join_records(one.records, one.agreement.view, ranks) for prefix, one in part.models.items()}
+    return JoinedStep(specs, totals, records, objects, alike, object_digests)
+
+
+def _all_specs(part: RankPart) -> dict[str, TensorSpec]:
+    specs = dict(part.sharded)
+    for prefix, model in part.models.items():
+        specs |= {prefix + key: spec for key, spec in model.agreement.weights.items()}
+        specs |= {OPTIMIZER + key: spec for key, spec in model.agreement.optimizer_tensors.items()}
+    # Tensors of one shape are mostly cut alike, so in this order their numbers make few ranges.
+    return {key: specs[key] for key in sorted(specs, key=lambda key: (specs[key].shape, key))}
+
+
+def _compare(received: Mapping[int, Any]) -> tuple[list[str], list[str]]:
+    """The names of all objects, and of those that are alike."""
+    messages = {rank: _Hashes(*fields) for rank, fields in received.items()}
+    if len({message.sharded for message in messages.values()}) > 1:
+        raise CheckpointError(
+            "The objects in state= hold different DTensors on different ranks. "
+            "Pass a sharded copy of a pipeline stage as a torch.nn.Module."
+        )
+    if not agree_by_key({rank: message.disk_copies for rank, message in messages.items()}):
+        raise CheckpointError(
+            "The nodes do not share the folder, so each would keep its own copy of the replicated tensors, and their "
+            "values differ. That could not be resumed. distgroups.verify says which; or save to a shared folder."
+        )
+    hashes_by_object = defaultdict(list)
+    for message in messages.values():
+        for name, its_hash in message.objects.items():
+            hashes_by_object[name].append(its_hash)
+    alike = [name for name, hashes in hashes_by_object.items() if hashes == [hashes[0]] * len(messages)]
+    return list(hashes_by_object), alike

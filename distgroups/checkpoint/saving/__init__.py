@@ -1,0 +1,1 @@
+"""`save`, and what `convert` and `Checkpoints` share with it."""

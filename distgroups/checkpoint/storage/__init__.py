@@ -1,0 +1,1 @@
+"""Bytes on a disk or at a URL. Nothing here parses them."""

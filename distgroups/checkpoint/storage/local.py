@@ -1,0 +1,185 @@
+"""A folder on a local or a mounted file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import mmap
+import os
+import resource
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from distgroups.checkpoint.storage.flushing import FlushedFile
+from distgroups.checkpoint.storage.interface import PARTIAL, NewFile, ShortFileError, Storage, StoredFile
+from distgroups.ranks.heartbeat import beat
+
+_MIN_MAPPED_BYTES = 256 << 10
+_READ_BYTES = 64 << 20
+_NFS_MEMORY_SECONDS = 65.0  # a little over the default of its acdirmax
+_POLL_SECONDS = 0.1
+
+
+class LocalFile(StoredFile):
+    """It stays readable, and the same, if a later save replaces it."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = _open_with_room(path)
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._file.seek(offset)
+        while buffer:
+            count = self._file.readinto(buffer[:_READ_BYTES])
+            if not count:
+                raise ShortFileError
+            buffer = buffer[count:]
+            beat()
+
+    def view(self, offset: int, length: int) -> memoryview:
+        """A large range is mapped, for as long as the view is kept. That is three times as fast as copying it."""
+        if length < _MIN_MAPPED_BYTES:
+            return super().view(offset, length)
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(self._file.fileno(), lead + length, access=mmap.ACCESS_COPY, offset=offset - lead)
+        return memoryview(mapped)[lead:]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LocalStorage(Storage):
+    can_rename = True
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def path(self, name: str = "") -> str:
+        return str(self._folder / name)
+
+    def subfolder(self, name: str) -> Storage:
+        return LocalStorage(self._folder / name)
+
+    def is_folder(self) -> bool:
+        _wait_if_listed(self._folder)
+        return self._folder.is_dir()
+
+    def list_files(self) -> dict[str, int]:
+        return {entry.name: _size_of(entry) for entry in self._entries() if not entry.is_dir()}
+
+    def list_folders(self) -> list[str]:
+        return [entry.name for entry in self._entries() if entry.is_dir()]
+
+    def exists(self, name: str) -> bool:
+        _wait_if_listed(self._folder / name)
+        return (self._folder / name).exists()
+
+    def open(self, name: str) -> StoredFile:
+        _wait_if_listed(self._folder / name)
+        return LocalFile(self._folder / name)
+
+    def make_folder(self) -> None:
+        _wait_if_listed(self._folder)
+        if not os.path.lexists(self._folder):
+            parent = LocalStorage(self._folder.parent)
+            parent.make_folder()
+            with contextlib.suppress(FileExistsError):  # another rank was first
+                os.mkdir(self._folder)
+                parent.sync()
+
+    def create(self, name: str) -> NewFile:
+        _wait_if_listed((self._folder / name).parent)
+        return FlushedFile(self._folder / name)
+
+    def publish(self, staged: str, name: str) -> None:
+        os.replace(self._folder / staged, self._folder / name)
+        beat()
+
+    def put(self, name: str, data: bytes) -> None:
+        self.write_bytes(name + PARTIAL, data)
+        self.sync()  # so that after a power cut it is not there without the files that were made before it
+        self.publish(name + PARTIAL, name)
+        self.sync()
+
+    def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+            beat()
+
+    def remove_folder(self) -> None:
+        try:
+            self._folder.rmdir()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+    def require_reachable(self) -> None:
+        for path in (self._folder, *self._folder.parents):
+            if path.is_symlink() and not path.exists():
+                raise OSError(errno.ENOENT, f"{path} is a link to {os.readlink(path)}, which does not exist")
+
+    def is_link(self, name: str) -> bool:
+        return (self._folder / name).is_symlink()
+
+    def sync(self) -> None:
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        _wait_if_listed(self._folder)
+        try:
+            with os.scandir(self._folder) as entries:
+                return sorted(entries, key=lambda entry: entry.name)
+        except FileNotFoundError:
+            return []
+
+
+def _wait_if_listed(path: Path) -> None:
+    """From now on, a name that exists can be looked up.
+
+    NFS remembers for up to a minute that a name did not exist, although another node has made it since. Listing its
+    folder asks the server. That usually ends the memory too, and otherwise it is waited out.
+    """
+    if os.path.lexists(path) or path.parent == path:
+        return
+    _wait_if_listed(path.parent)
+    deadline = time.monotonic() + _NFS_MEMORY_SECONDS
+    while _is_listed(path) and not os.path.lexists(path) and time.monotonic() < deadline:
+        beat()  # this wait has its own end
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_listed(path: Path) -> bool:
+    if not os.access(path.parent, os.R_OK | os.X_OK):
+        return False
+    try:
+        return path.name in os.listdir(path.parent)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _size_of(entry: os.DirEntry[str]) -> int:
+    """0 for a link that leads nowhere, and for a file that has just been removed."""
+    _wait_if_listed(Path(entry.path))
+    try:
+        return entry.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _open_with_room(path: Path) -> io.FileIO:
+    """A load holds all its files open, and a large checkpoint has more than the usual limit of 1024."""
+    try:
+        return io.FileIO(path)
+    except OSError as error:
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if error.errno != errno.EMFILE or soft_limit == hard_limit:
+            raise
+    doubled = 2 * soft_limit if hard_limit == resource.RLIM_INFINITY else min(2 * soft_limit, hard_limit)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (doubled, hard_limit))
+    return io.FileIO(path)
