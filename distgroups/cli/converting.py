@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from distgroups.base import text
-from distgroups.checkpoint.converting import convert as converting
+from distgroups.checkpoint.converting.convert import convert as convert_checkpoint
 from distgroups.checkpoint.converting.writing import Conversion
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.cli.output import stdout_to_stderr
@@ -24,7 +24,7 @@ def convert(
     if model is not None:
         with stdout_to_stderr():  # the user's code may print
             request = request._replace(model=meta_model(model))
-    conversion = converting.convert(source, destination, request, max_file_bytes, overwrite, model)
+    conversion = convert_checkpoint(source, destination, request, max_file_bytes, overwrite, model)
     if as_json:
         print(json.dumps(_as_json(conversion), indent=2))
     else:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import distgroups as dg
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
-from tests.checkpoint.conversion.test_frameworks import mixtral
+from tests.checkpoint.converting.test_frameworks import mixtral
 from tests.integrations.test_accelerate import assert_engaged
 from tests.support import jobs, models, ranks, trainers
 from tests.support.runs import our_warnings

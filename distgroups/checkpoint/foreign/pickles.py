@@ -16,13 +16,13 @@ import io
 import pickle
 import struct
 import zipfile
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
+from zlib_ng import zlib_ng  # its CRC is ten times as fast as the standard library's
 
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.storage.interface import StoredFile
@@ -126,7 +126,7 @@ class _Member(File):
     def _crc_in(self, file: StoredFile) -> int:
         crc = 0
         for done in range(0, self.nbytes, BLOCK_BYTES):
-            crc = zlib.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
+            crc = zlib_ng.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
             beat()
         return crc
 

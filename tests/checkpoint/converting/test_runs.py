@@ -12,7 +12,7 @@ import transformers
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import distgroups as dg
-from tests.checkpoint.conversion.support import convert, manifest_in, tensors_in
+from tests.checkpoint.converting.support import convert, manifest_in, tensors_in
 from tests.support import models, ranks, splits
 from tests.support.deepspeed_splits import ExpertJob
 from tests.support.jobs import Job

@@ -30,7 +30,7 @@ from distgroups.checkpoint.storage.local import LocalFile
 from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors as stored_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
-from tests.checkpoint.conversion.support import assert_as_saved, convert, manifest_in, tensors_in
+from tests.checkpoint.converting.support import assert_as_saved, convert, manifest_in, tensors_in
 from tests.support import models, ranks, splits
 from tests.support.jobs import Job
 from tests.support.warning_filters import warnings_as

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from deepspeed.ops.adam import FusedAdam
 
 import distgroups as dg
-from tests.checkpoint.conversion import support
-from tests.checkpoint.conversion.support import assert_as_saved, convert, manifest_in, tensors_in
+from tests.checkpoint.converting import support
+from tests.checkpoint.converting.support import assert_as_saved, convert, manifest_in, tensors_in
 from tests.support import deepspeed_splits, jobs, models, ranks
 from tests.support.deepspeed_splits import ExpertJob, PipelineJob
 from tests.support.jobs import Job

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import distgroups as dg
-from tests.checkpoint.conversion.support import convert, tensors_in
+from tests.checkpoint.converting.support import convert, tensors_in
 from tests.support import models, storages  # noqa: F401 (it registers store://)
 
 

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 import distgroups as dg
-from tests.checkpoint.conversion.support import convert, tensors_in
+from tests.checkpoint.converting.support import convert, tensors_in
 from tests.support import models, trainers
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import distgroups as dg
-from distgroups.checkpoint.converting import convert as converting
+from distgroups.checkpoint.converting.convert import convert as convert_checkpoint
 from distgroups.checkpoint.foreign.contents import Request
 from tests.support import models
 
@@ -17,7 +17,7 @@ def convert(source, destination, **request):
     if dist.is_initialized():
         dist.barrier()
     if not dist.is_initialized() or dist.get_rank() == 0:
-        converting.convert(str(source), str(destination), Request(**request), 4000, overwrite=False)
+        convert_checkpoint(str(source), str(destination), Request(**request), 4000, overwrite=False)
     if dist.is_initialized():
         dist.barrier()
     return destination

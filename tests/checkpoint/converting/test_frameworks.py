@@ -7,8 +7,8 @@ from accelerate import Accelerator
 
 import distgroups as dg
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
-from tests.checkpoint.conversion import support
-from tests.checkpoint.conversion.support import convert, manifest_in
+from tests.checkpoint.converting import support
+from tests.checkpoint.converting.support import convert, manifest_in
 from tests.integrations.test_accelerate import FSDP1, FSDP2, assert_engaged, zero
 from tests.support import jobs, models, ranks, trainers
 from tests.support.warning_filters import warnings_as
