@@ -196,4 +196,5 @@ def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatc
     assert Marked(tmp_path).resume() == 1 and forgotten_at
     forgotten_at.clear()
     monkeypatch.setattr(local, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
-    assert Marked(tmp_path).run.steps() == []
+    with pytest.raises(dg.CheckpointError, match="Cannot read"):
+        Marked(tmp_path).run.steps()
