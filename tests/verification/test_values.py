@@ -88,6 +88,20 @@ def test_a_model_that_ddp_has_yet_to_broadcast_is_no_error():
     assert ranks.same(ranks.run(2, before_and_after_ddp)) == ([("replicas-differ", "warning")], [])
 
 
+def stepped_without_a_wrapper():
+    model = models.tiny(seed=dist.get_rank())
+    plan = models.plan_of(model)
+    optimizer = models.adamw(plan.groups(model))
+    model(models.batch(0)).backward()
+    optimizer.step()
+    report = dg.verify(plan, model, optimizer, raise_on_error=False)
+    return {one.severity for one in report.findings if one.code == "replicas-differ"}
+
+
+def test_once_it_has_been_stepped_a_model_without_a_wrapper_must_be_equal_too():
+    assert ranks.same(ranks.run(2, stepped_without_a_wrapper)) == {"error"}
+
+
 def on_meta():
     with torch.device("meta"):
         model = models.tiny()

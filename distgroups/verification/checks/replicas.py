@@ -68,8 +68,10 @@ def _compare(code: Code, topic: str, variants: Sequence[Variant[Checksums]]) -> 
         yield code.fault(name, detail=detail, ranks=minority)
 
 
-def _has_wrapper(job: Job) -> bool:
-    return any(job.live.spread(param).process_groups for param in job.params.values())
+def _is_past_broadcast(job: Job) -> bool:
+    """Whether a wrapper or an optimizer step has had the model, so that its replicas must be equal by now."""
+    has_wrapper = any(job.live.spread(param).process_groups for param in job.params.values())
+    return has_wrapper or any(optimizer.has_stepped for optimizer in job.optimizers)
 
 
 def _replicas_check(code: Code, applies: Callable[[Job], bool]) -> Check[Checksums]:
@@ -85,6 +87,6 @@ def _replicas_check(code: Code, applies: Callable[[Job], bool]) -> Check[Checksu
 
 
 CHECKS = (
-    _replicas_check(REPLICAS_DIFFER, _has_wrapper),
-    _replicas_check(UNWRAPPED_DIFFER, lambda job: not _has_wrapper(job)),
+    _replicas_check(REPLICAS_DIFFER, _is_past_broadcast),
+    _replicas_check(UNWRAPPED_DIFFER, lambda job: not _is_past_broadcast(job)),
 )
