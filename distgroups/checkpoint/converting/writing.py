@@ -8,7 +8,7 @@ from typing import NamedTuple
 from distgroups.base.errors import warn
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.manifest import Description
-from distgroups.checkpoint.format.names import CONFIG_FILES
+from distgroups.checkpoint.format.names import CONFIG_FILES, staged_file
 from distgroups.checkpoint.saving.file_writer import FileWriter
 from distgroups.checkpoint.saving.files import FilePlan, pack_files
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
@@ -65,8 +65,8 @@ def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None
         if nan_keys:
             warn(f"{name_list(nan_keys)} hold NaN, and are converted as they are.")
         for name, source in side_files.items():
-            _copy_file(source, storage, name)
-        staged.commit(conversion.description, totals)
+            _copy_file(source, storage, staged_file(staged.save_id, name))
+        staged.commit(conversion.description, totals, side_files=list(side_files))
 
 
 def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
@@ -99,7 +99,6 @@ def _blocks_of(source: FileLocation | bytes) -> Iterator[bytes]:
 
 def _copy_file(source: FileLocation | bytes, storage: Storage, name: str) -> None:
     """A callback may have put anything into Trainer's folder, such as a second model."""
-    storage.remove([name])
     with storage.create(name) as file:
         for block in _blocks_of(source):
             file.write(block)

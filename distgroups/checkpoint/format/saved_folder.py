@@ -40,8 +40,8 @@ def main_file(storage: Storage) -> str | None:
 
 def current_save_id(storage: Storage) -> str | None:
     """The save that a reader would find now, if it is one of ours."""
-    entry = main_file(storage)
-    return None if entry is None else writer_of(storage, entry)
+    main = main_file(storage)
+    return None if main is None else writer_of(storage, main)
 
 
 def writer_of(storage: Storage, name: str) -> str | None:

@@ -1,6 +1,6 @@
 """PEFT's two files in a checkpoint's folder.
 
-They cannot change in the same step as the entry file. So the old save's go before the switch and the new one's come
+They cannot change in the same step as the main file. So the old save's go before the switch and the new one's come
 after it, with the config first to go and last to come. Whenever PEFT finds a config, it opens the current save.
 """
 

@@ -183,7 +183,7 @@ class Writer:
         weights = {key: contents.totals[prefix + key] for key in agreement.weights}
         state = {key: contents.totals[OPTIMIZER + key] for key in agreement.optimizer_tensors}
         return Manifest(
-            **make_description(agreement, contents.records[prefix], extra, self._ranks).described(),
+            **make_description(agreement, contents.records[prefix], extra).described(),
             id=self._snapshot.save_id,
             files=[],
             configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},

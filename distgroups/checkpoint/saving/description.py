@@ -8,25 +8,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from distgroups.backends.libraries import transformers_internals
 from distgroups.checkpoint.format.manifest import FORMAT_VERSION, Description, SavedOptimizer
 from distgroups.checkpoint.split.agreement import Agreement, WholeState
 from distgroups.checkpoint.state.inventory import Records
-from distgroups.ranks.collectives import Ranks
 
 
-def make_description(agreement: Agreement, records: Records, extra: Mapping[str, Any], ranks: Ranks) -> Description:
+def make_description(agreement: Agreement, records: Records, extra: Mapping[str, Any]) -> Description:
     """`records` are those of all ranks."""
     optimizer = SavedOptimizer(groups=records.groups, state=records.param_states) if agreement.has_optimizer else None
-    is_subgroup = dist.is_initialized() and ranks.size < dist.get_world_size()
     return Description(
         version=FORMAT_VERSION,
         catalog=json.loads(agreement.view.whole.to_json()),
         plan=agreement.plan,
         trainable_only=agreement.trainable_only,
-        subgroup=ranks.members if is_subgroup else None,
+        subgroup=agreement.subgroup,
         is_joined=not agreement.view.has_whole_model,
         optimizer=optimizer,
         schedulers=records.schedulers,

@@ -1,8 +1,8 @@
 """How one save replaces another in a folder, in a single step.
 
-The entry file (`model.safetensors`, or else the index) names a save. All else of that save is in
-`distgroups-<id>/`, or has a name that no other file has, so replacing the entry switches everything at once.
-Where there is no rename, the entry is always an index, which is small enough to be written anew.
+The main file (`model.safetensors`, or else the index) names a save. All else of that save is in
+`distgroups-<id>/`, or has a name that no other file has, so replacing the main file switches everything at once.
+Where there is no rename, the main file is always an index, which is small enough to be written anew.
 
 A later job takes the folder over without waiting. Where there is a rename, a save changes a shared name only by moving
 a file out of or into its own `staged/`. The later job removes that folder first, so the earlier can change nothing,
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError, warn
@@ -81,8 +81,11 @@ class Replacement:
         staged_weights = [names.staged_file(save_id, name) if storage.can_rename else name for name in weight_names]
         return ClaimedNames(save_id, weight_names, staged_weights, config_hashes, adapter_hash)
 
-    def commit(self, manifest: Manifest, index: str | None) -> None:
-        """Switch to the new save, and remove the old one. All weight names but `model.safetensors` need an `index`."""
+    def commit(self, manifest: Manifest, index: str | None, side_files: Sequence[str] = ()) -> None:
+        """Switch to the new save, and remove the old one. All weight names but `model.safetensors` need an `index`.
+
+        `side_files` have been staged, and replace their namesakes just after the switch.
+        """
         storage = self._storage
         save_id, configs = manifest.id, manifest.configs
         cleaner = self._cleaner
@@ -91,9 +94,9 @@ class Replacement:
         read_manifest(storage, save_id)  # it must read back too
         storage.remove([names.unfinished_mark(save_id)])
         replaced_configs = [name for name in configs if storage.exists(name)]
-        entry = WEIGHTS
+        main = WEIGHTS
         if index is not None:
-            entry = INDEX
+            main = INDEX
             storage.write_bytes(names.staged_file(save_id, INDEX), index.encode())
         saves = saves_in(storage)
         self._claim.require_held()
@@ -101,20 +104,20 @@ class Replacement:
         # First everything that hides no file of the previous save.
         staged_weights = manifest.files if storage.can_rename else []
         for name in [*staged_weights, *configs]:
-            if name != entry and name not in replaced_configs:
+            if name != main and name not in replaced_configs:
                 self._publish(save_id, name)
         cleaner.remove_shared(find_adapter_files(storage, saves).own)
         storage.subfolder(names.save_folder(save_id)).sync()
         storage.sync()
         self._claim.require_held()
 
-        # The switch. If the old entry is the single file, it outranks the new index until it is gone.
-        self._switch(save_id, entry)
-        if entry == INDEX:
+        # The switch. If the old main file is the single file, it outranks the new index until it is gone.
+        self._switch(save_id, main)
+        if main == INDEX:
             cleaner.remove_shared([WEIGHTS])
 
         try:
-            for name in replaced_configs:
+            for name in [*replaced_configs, *side_files]:
                 self._publish(save_id, name)
             if manifest.adapter_config is not None:
                 for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG):
@@ -145,15 +148,15 @@ class Replacement:
     def _publish(self, save_id: str, name: str) -> None:
         self._storage.publish(names.staged_file(save_id, name), name)
 
-    def _switch(self, save_id: str, entry: str) -> None:
+    def _switch(self, save_id: str, main: str) -> None:
         """A request to an object store can fail after it has taken effect, in whole or in part."""
         try:
-            self._publish(save_id, entry)
+            self._publish(save_id, main)
         except OSError:
             if self._storage.can_rename:
                 raise
-            if writer_of(self._storage, entry) != save_id:
-                self._publish(save_id, entry)
+            if writer_of(self._storage, main) != save_id:
+                self._publish(save_id, main)
 
     def _refuse_foreign_weights(self) -> None:
         storage = self._storage

@@ -83,7 +83,7 @@ def save(
     files = place_in_files(whole, original_format, max_file_bytes, ranks)
     totals = scan_values(whole, files, storage.path(), ranks)
     with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
-        description = make_description(whole.agreement, records, extra, ranks)
+        description = make_description(whole.agreement, records, extra)
         if ranks.is_first:
             check_not_finite(totals, whole.agreement.view.whole, allow_nan, storage)
     with staged_save(storage, files, description.subgroup, ranks) as staged:

@@ -119,7 +119,11 @@ class StagedSave:
         return [file for file_set in self.file_sets for file in file_set.files]
 
     def commit(
-        self, description: Description, totals: Mapping[str, Total], own_files: Sequence[str | None] = ()
+        self,
+        description: Description,
+        totals: Mapping[str, Total],
+        own_files: Sequence[str | None] = (),
+        side_files: Sequence[str] = (),
     ) -> None:
         """Collective. Read all back, so that a storage which loses writes does not get to replace a good checkpoint."""
         self._read_back(totals)
@@ -127,7 +131,7 @@ class StagedSave:
         with self._ranks.fail_together(long_running=True), explained("save to", self._storage, advice):
             if self._ranks.is_first:
                 index = index_text(self._plan.weight_files, self.save_id, self._claimed.weight_names)
-                self._replacement.commit(self._make_manifest(description, totals, own_files), index)
+                self._replacement.commit(self._make_manifest(description, totals, own_files), index, side_files)
 
     def _lay_out(self, file_names: Sequence[str], files: Sequence[FileSpecs]) -> list[PlannedFile]:
         return [PlannedFile(name, lay_out(file, self.save_id)) for name, file in zip(file_names, files, strict=True)]

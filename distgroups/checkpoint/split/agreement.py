@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
@@ -33,6 +34,7 @@ class Agreement(NamedTuple):
     optimizer_tensors: dict[str, TensorSpec]
     trainable_only: bool
     has_optimizer: bool
+    subgroup: list[int] | None  # the ranks that take part, unless all of the job do
     model_hash: str  # of what the view was made for, on this rank
     inventory_hash: str
 
@@ -88,6 +90,7 @@ def agree(
         optimizer_tensors=optimizer_tensors,
         trainable_only=bool(trainable_only),
         has_optimizer=has_optimizer,
+        subgroup=ranks.members if dist.is_initialized() and ranks.size < dist.get_world_size() else None,
         model_hash=model_hash,
         inventory_hash=short_hash(inventory.outline()),
     )

@@ -143,29 +143,29 @@ class Checkpoint(contextlib.ExitStack):
         if running is not None:
             self._read_from_run(self.enter_context(RankFiles(running)))
             return
-        entry = _entry_of(paths[0]) if len(paths) == 1 else None
-        if entry is None:
+        main = _main_file_of(paths[0]) if len(paths) == 1 else None
+        if main is None:
             files = self._open_files(file_at(one) for one in paths)
-        elif entry.name.endswith(".json"):
-            files = self._open_indexed(entry)
+        elif main.name.endswith(".json"):
+            files = self._open_indexed(main)
         else:
-            files = self._open_files([entry])
+            files = self._open_files([main])
         self.weights = Source.of_files(listing([os.fspath(one) for one in paths], 2), files)
         if not files:
             return
-        storage = (entry or files[0].location).storage
+        storage = (main or files[0].location).storage
         if [file.location.name for file in files] == [names.ADAPTER_WEIGHTS]:  # no manifest lists its keys
             self.is_adapter = True
             self.adapter_config = _read_adapter_config(storage)
             return
-        self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, entry is not None)
+        self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, main is not None)
         if self.manifest is None:
             return
         self._rank_count = len(self.manifest.own_files)
         self._read_copies = functools.partial(self._read_own_file, storage, self.manifest)
         if self.manifest.tilings:
             self.weights = self.weights.retiled(restore_tilings(self.manifest.tilings))
-        _require_listed(self.weights, self.manifest.digests, complete=entry is not None)
+        _require_listed(self.weights, self.manifest.digests, complete=main is not None)
         if with_optimizer and self.manifest.optimizer is not None:
             folder = names.save_folder(self.manifest.id)
             locations = [file_inside(storage, f"{folder}/{name}") for name in self.manifest.optimizer_files]
@@ -220,7 +220,7 @@ def _current_save_at(path: Location) -> str | None:
         return None
 
 
-def _entry_of(path: Location) -> FileLocation | None:
+def _main_file_of(path: Location) -> FileLocation | None:
     """The file that stands for a whole checkpoint, if the path is a folder or an index."""
     storage = storage_at(path)
     if not storage.is_folder():

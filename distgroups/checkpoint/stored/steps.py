@@ -202,8 +202,8 @@ def running_checkpoint_at(storage: Storage) -> StepFolder | None:
 
 
 def model_in(root: Storage) -> RootModel | None:
-    entry = saved_folder.main_file(root)
-    return None if entry is None else RootModel(save_id=saved_folder.writer_of(root, entry))
+    main = saved_folder.main_file(root)
+    return None if main is None else RootModel(save_id=saved_folder.writer_of(root, main))
 
 
 def _unless_model_is_newer(folder: StepFolder, root: Storage) -> StepFolder | None:
