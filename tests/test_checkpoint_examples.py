@@ -47,7 +47,8 @@ def test_the_converted_run_ends_as_the_old_one_did(tmp_path, cli):
     assert printed.replace(f"{tmp_path}/", "") in Path("docs/how-to/old-checkpoint.md").read_text()
     ranks.run(3, run_trainer, "fsdp2", tmp_path, "converted")
     old, new = tmp_path / "old" / "checkpoint-6", tmp_path / "new" / "checkpoint-6"
-    assert len(losses_in(new)) == 6 and losses_in(new) == pytest.approx(losses_in(old), rel=1e-5)
+    assert len(losses_in(new)) == 6
+    assert losses_in(new) == pytest.approx(losses_in(old), rel=1e-5)
     assert not (tmp_path / "new" / "checkpoint-3").exists()  # so it did not start again
 
 

@@ -31,7 +31,8 @@ def card():
 
 def test_the_fake_card_refuses_what_a_real_one_does(card):
     there, here = torch.ones(3, device=CARD), torch.ones(3)
-    assert (there * torch.tensor(2.0))[1:].device == CARD and there.cpu().device == HOST
+    assert (there * torch.tensor(2.0))[1:].device == CARD
+    assert there.cpu().device == HOST
     mistakes = [
         lambda: there + here,
         lambda: torch.tensor(0.0).add_(there.sum()),
@@ -162,7 +163,8 @@ def test_a_runs_objects_come_back_on_their_devices(card, tmp_path):
 def test_the_host_buffer_pins_pages_of_its_own_from_the_tensors_card(card):
     buffer = HostBuffer()
     (copy,) = buffer.copy([torch.arange(5.0, device=CARD)])
-    assert copy.tolist() == [0, 1, 2, 3, 4] and list(card.pinned) == [copy.data_ptr()]
+    assert copy.tolist() == [0, 1, 2, 3, 4]
+    assert list(card.pinned) == [copy.data_ptr()]
     assert copy.data_ptr() % mmap.PAGESIZE == 0
     buffer.release()
     assert card.pinned == {}
@@ -187,7 +189,8 @@ def test_a_load_waits_for_the_device_before_it_writes_offloaded_weights():
     cuda = {"is_initialized": lambda: True, "synchronize": lambda device: read_by_device.append(model.weight.item())}
     with mock.patch.multiple(torch.cuda, **cuda):
         dg.update(dg.Catalog.of(model), model, {"weight": torch.zeros(1, 1)})
-    assert read_by_device == [1] and model.weight.item() == 0
+    assert read_by_device == [1]
+    assert model.weight.item() == 0
 
 
 def gradient_norm_while_copies_are_queued():
@@ -250,7 +253,8 @@ def test_watch_reads_nothing_while_a_cuda_graph_is_captured():
         with capturing, mock.patch.object(torch.Tensor, "cpu", autospec=True) as copies:
             step()
     assert copies.call_count == 0
-    assert watcher.report.findings == () and "what is captured in a CUDA graph" in watcher.report.skipped
+    assert watcher.report.findings == ()
+    assert "what is captured in a CUDA graph" in watcher.report.skipped
 
 
 @pytest.mark.parametrize(("overflows", "codes"), [(range(100), ["not-training"]), (range(0, 100, 2), [])])

@@ -38,7 +38,8 @@ def test_every_row_passes_on_the_cpu_and_the_table_says_where_it_ran(tmp_path):
     assert list(cells) == [row.name for row in ROWS]
     for row in ROWS:
         where, status, *_ = cells[row.name]
-        assert where.endswith("CPU") and status == ("skipped" if row.needs_cuda else "passed")
+        assert where.endswith("CPU")
+        assert status == ("skipped" if row.needs_cuda else "passed")
 
 
 def misbehave(place, how=None):
@@ -102,7 +103,8 @@ def forget_the_moments(place):
 @pytest.mark.slow
 def test_a_resume_that_loses_the_moments_fails_its_row():
     result = runner().run(Row("", Ranks.GLOO_PAIR, f"{__name__}:forget_the_moments"))
-    assert result.status == "FAILED" and "from one process's" in result.text
+    assert result.status == "FAILED"
+    assert "from one process's" in result.text
 
 
 def import_from_wheel(place):

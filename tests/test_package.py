@@ -11,17 +11,20 @@ def modules_loaded_by(code):
 
 def test_the_whole_interface_imports_no_optional_library():
     loaded = modules_loaded_by("from distgroups import *")
-    assert "torch" in loaded and not loaded & {"accelerate", "deepspeed", "lightning", "transformers"}
+    assert "torch" in loaded
+    assert not loaded & {"accelerate", "deepspeed", "lightning", "transformers"}
 
 
 def test_help_answers_without_torch():
     loaded = modules_loaded_by("import runpy; sys.argv[1:] = ['--help']; runpy.run_module('distgroups')")
-    assert "rehearse" in loaded and "torch" not in loaded
+    assert "rehearse" in loaded
+    assert "torch" not in loaded
 
 
 def test_explain_answers_without_torch():
     loaded = modules_loaded_by("import runpy; sys.argv[1:] = ['explain', 'lr-zero']; runpy.run_module('distgroups')")
-    assert "Remedy:" in loaded and "torch" not in loaded
+    assert "Remedy:" in loaded
+    assert "torch" not in loaded
 
 
 def test_errors_share_a_base():

@@ -82,7 +82,8 @@ def measure(wrap, make_model, tokens=128, weigh=extra_megabytes):
             clock.seconds = 0.0
             own_work.append(seconds(step) - clock.seconds)
             in_hooks.append(clock.seconds)
-    assert len(rises) == FIRST_STEPS and not watcher.report.findings, watcher.report
+    assert len(rises) == FIRST_STEPS, watcher.report
+    assert not watcher.report.findings, watcher.report
     return Cost(statistics.median(own_work), sum(in_hooks), min(in_hooks), max(rises))
 
 

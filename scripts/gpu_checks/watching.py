@@ -22,7 +22,8 @@ _SMOL_135M = {
 def require_quiet(watcher):
     """A watcher keeps its own errors from the job, and lists them as what it has not checked."""
     report = watcher.report
-    assert not report.findings and not any("Error" in what for what in report.skipped), report
+    assert not report.findings, report
+    assert not any("Error" in what for what in report.skipped), report
 
 
 def overhead(place):

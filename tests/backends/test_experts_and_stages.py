@@ -48,7 +48,8 @@ def experts(stage):
 def test_experts_get_their_groups_and_are_compared_only_with_their_replicas(stage):
     groups, values, reports = zip(*ranks.run(4, experts, stage), strict=True)
     assert ranks.same(groups) == [("ep_size_2", 0.02, 0.1), ("ep_size_2", 0.02, 0.0)]
-    assert not torch.equal(values[0], values[1]) and torch.equal(values[0], values[2])
+    assert not torch.equal(values[0], values[1])
+    assert torch.equal(values[0], values[2])
     found = {finding.code: finding for finding in ranks.same(reports).findings}
     assert found["replicas-differ"].ranks == (3,)
 

@@ -38,7 +38,8 @@ def subclassed(backend, folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         stats = dg.group_stats(job.plan, job.model, job.optimizer)
-    assert all(key.startswith("weight_norm") for key in stats) and "Elsewhere" in str(caught[0].message)
+    assert all(key.startswith("weight_norm") for key in stats)
+    assert "Elsewhere" in str(caught[0].message)
     return dg.verify(job.plan, job.model, job.client)
 
 

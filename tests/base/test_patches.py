@@ -36,7 +36,8 @@ def test_wrappers_come_off_in_any_order(order):
     for letter in order:
         assert counter.count(0) == [0, *active]
         active.pop(letter).undo()
-    assert counter.count(0) == [0] and vars(counter) == {}
+    assert counter.count(0) == [0]
+    assert vars(counter) == {}
 
 
 def test_someone_elses_later_wrapper_survives_our_undoing():

@@ -96,7 +96,8 @@ def test_an_adapter_goes_from_peft_through_sharded_ranks_and_back(backend, tmp_p
         expected = dg.digest(plan_of(model), model, version=2)
         for path in (theirs, ours, ours / WEIGHTS):
             found = dg.digest(plan_of(model), path, version=2)
-            assert found.keys() >= trained and found.items() <= expected.items()
+            assert found.keys() >= trained
+            assert found.items() <= expected.items()
 
 
 def test_diff_compares_a_save_with_pefts_folder(tmp_path):

@@ -90,7 +90,8 @@ def outcomes(folder):
 @pytest.mark.slow
 def test_a_load_under_a_split_ends_the_same_way_on_every_rank(tmp_path):
     found = ranks.same(ranks.run(4, outcomes, tmp_path))
-    assert found["lr"] == pytest.approx(3e-2 * 0.8) and found["options"]
+    assert found["lr"] == pytest.approx(3e-2 * 0.8)
+    assert found["options"]
     result = found["result"]
     assert (result.missing, result.fresh) == (("extra.weight",), ("extra.weight",))
     assert sorted(result.unexpected) == ["layers.2.norm.bias", "layers.2.norm.weight"]
@@ -145,12 +146,15 @@ def undeclared(folder):
 
     own_keys = [2 * rank, 2 * rank + 1]
     message = message_of(dg.RankError, dg.save, *mixture(0, own_keys), folder)
-    assert "experts.{2..3}.weight" in message and "only on rank 1" in message and "Layout(stage=" in message
+    assert "experts.{2..3}.weight" in message
+    assert "only on rank 1" in message
+    assert "Layout(stage=" in message
     assert_comes_back(folder / "global", suggested_layout(message), own_keys)
     assert "experts.3.weight" in load_file(folder / "global" / "model.safetensors")
 
     message = message_of(dg.RankError, dg.save, catalog, model, folder, layout=dg.Layout(stage=rank))
-    assert "router.weight" in message and "in the stages 0, 1" in message
+    assert "router.weight" in message
+    assert "in the stages 0, 1" in message
     assert "Did you mean experts.0" in message_of(
         dg.ConfigError, dg.save, catalog, model, folder, layout=dg.Layout(names={"expert.0": "a"})
     )

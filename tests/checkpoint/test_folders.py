@@ -35,7 +35,8 @@ def test_a_save_into_a_folder_of_links_leaves_their_targets_alone(limit, tmp_pat
     before = contents(first)
     assert seed_in(second) == 0
     save_seed(1, second, limit)
-    assert contents(first) == before and (seed_in(first), seed_in(second)) == (0, 1)
+    assert contents(first) == before
+    assert (seed_in(first), seed_in(second)) == (0, 1)
     assert not any(path.is_symlink() for path in second.iterdir())
 
 
@@ -128,7 +129,8 @@ def test_after_a_damaged_manifest_the_advice_works_and_so_does_the_next_save(dam
         dg.load(dg.Catalog.of(model), model, sorted(tmp_path.glob("*.safetensors")))
     assert models.distance(model.state_dict(), models.tiny().state_dict()) == 0
     save_seed(2, tmp_path)
-    assert seed_in(tmp_path) == 2 and len(listing(tmp_path)) == 3
+    assert seed_in(tmp_path) == 2
+    assert len(listing(tmp_path)) == 3
 
 
 def test_a_later_releases_checkpoint_is_not_replaced(tmp_path):
@@ -174,7 +176,8 @@ def test_any_version_1_manifest_gives_a_result_or_our_error(tmp_path):
             dg.load(plan, model, folder, optimizer, scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
             outcomes.add("loaded")
         except dg.CheckpointError:
-            assert model[0].weight[0, 0] == 0 and not optimizer.state
+            assert model[0].weight[0, 0] == 0
+            assert not optimizer.state
             outcomes.add("refused")
     assert outcomes == {"loaded", "refused"}
 
@@ -192,7 +195,8 @@ def test_any_tensor_file_header_gives_a_result_or_our_error(tmp_path):
             dg.load(catalog, model, tmp_path)
         except dg.CheckpointError:
             refused += 1
-    assert refused > 150 and models.distance(model.state_dict(), models.tiny().state_dict()) == 0
+    assert refused > 150
+    assert models.distance(model.state_dict(), models.tiny().state_dict()) == 0
 
 
 def test_home_is_expanded_and_a_url_is_no_folder(tmp_path, monkeypatch, cli):
@@ -206,7 +210,8 @@ def test_home_is_expanded_and_a_url_is_no_folder(tmp_path, monkeypatch, cli):
         with pytest.raises(dg.CheckpointError, match="Protocol not known"):
             use("nonesuch://bucket/ck")
     save_seed(1, "memory://bucket/ck")
-    assert seed_in("memory://bucket/ck") == 1 and cli("digest", "memory://bucket/ck", "--version", 2)[0] == 0
+    assert seed_in("memory://bucket/ck") == 1
+    assert cli("digest", "memory://bucket/ck", "--version", 2)[0] == 0
     assert seed_in(f"file://{tmp_path}/home/checkpoint") == 0
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
 
@@ -250,7 +255,8 @@ def diverged(folder, where):
         save("good", 1)
     assert saved_seed() == 0
     said = save("new", 2) + save("new", 3)  # and one that is no better may be replaced
-    assert save("good", 4, allow_nan=True) == [] and saved_seed() == 4
+    assert save("good", 4, allow_nan=True) == []
+    assert saved_seed() == 4
     return ["hold NaN" in message for message in said]
 
 
@@ -280,7 +286,8 @@ def extras(folder):
 @ranks.on_both_stores
 def test_extra_that_differs_between_ranks_is_a_warning(tmp_path):
     (alike, first_alone, (said,)), others = ranks.run(2, extras, tmp_path)
-    assert (alike, first_alone, others) == ([], [], [[], [], []]) and "between ranks in 'pos'." in said
+    assert (alike, first_alone, others) == ([], [], [[], [], []])
+    assert "between ranks in 'pos'." in said
 
 
 def test_nan_and_infinity_in_extra_come_back(tmp_path):
@@ -301,4 +308,5 @@ def test_the_digest_command_checks_the_optimizer_files(damage, tmp_path, cli):
     path = next(tmp_path.glob("*/optimizer-*"))
     path.write_bytes(damage(path.read_bytes()))
     status, said = cli("digest", tmp_path, "--version", 2)
-    assert status == 1 and ("exp_avg" in said or "truncated" in said)
+    assert status == 1
+    assert "exp_avg" in said or "truncated" in said

@@ -80,8 +80,10 @@ def test_a_rank_killed_at_any_change_leaves_the_old_step_or_the_new(scheme, vict
         assert victim == 0 or results[0] == (1,)
         marked = Marked(root, keep=1)
         steps.append(marked.resume())
-        assert marked.save(3).run.steps() == [3] and len(files_in(folder)) == 2  # the next save clears up
-    assert steps == sorted(steps) and set(steps) == ({1, 2} if victim == 0 else {1})
+        assert marked.save(3).run.steps() == [3]
+        assert len(files_in(folder)) == 2  # the next save clears up
+    assert steps == sorted(steps)
+    assert set(steps) == ({1, 2} if victim == 0 else {1})
 
 
 def refuse():
@@ -111,7 +113,8 @@ def failing(folder):
                 next_call()
             said.append(str(caught.value))
             dist.barrier()
-            assert files_in(folder) == before and marked.resume() == 1
+            assert files_in(folder) == before
+            assert marked.resume() == 1
         ObjectStore.before = lambda *args: None
         marked.save(4)
     return said
@@ -121,7 +124,8 @@ def failing(folder):
 def test_a_failed_or_partial_write_is_raised_on_every_rank_at_the_next_call(tmp_path):
     said = ranks.same(ranks.run(2, failing, tmp_path))
     assert [message[:9] for message in said] == ["On rank 1"] * 2 + ["On rank 0"] * 2
-    assert all("503" in message for message in said[::2]) and all("only 100 of" in message for message in said[1::2])
+    assert all("503" in message for message in said[::2])
+    assert all("only 100 of" in message for message in said[1::2])
     assert Marked(tmp_path).run.steps() == [4]
 
 
@@ -133,7 +137,8 @@ def slow(folder):
     with dg.Checkpoints(f"store://{folder}", job.plan, job.model, job.optimizer) as run:
         run.save(1)
         job.train(2)
-        assert run.steps() == [] and dg.verify(job.plan, job.model, job.optimizer).ok
+        assert run.steps() == []
+        assert dg.verify(job.plan, job.model, job.optimizer).ok
         collectives = group._get_sequence_number_for_group()
         has_trained.set()
     assert group._get_sequence_number_for_group() == collectives > 0
@@ -181,7 +186,8 @@ def many_saves(folder):
     (memory, objects, *others) = usage()
     marked.save(*range(21, 221))
     (later_memory, later_objects, *later_others) = usage()
-    assert later_others == others and later_objects - objects < 100
+    assert later_others == others
+    assert later_objects - objects < 100
     assert later_memory - memory < 4_000_000  # each save copies 400 kB
     return marked.run.steps()
 

@@ -37,7 +37,8 @@ def test_a_loaders_workers_outlive_a_held_signal_and_no_later_one(loader_class, 
         assert [int(next(batches)) for _ in range(10)] == list(range(1, 11))
     worker.terminate()  # as Python does when it exits
     worker.join(20)
-    assert worker.exitcode == 0 and loader.worker_init_fn is None
+    assert worker.exitcode == 0
+    assert loader.worker_init_fn is None
 
 
 def test_an_error_is_printed_before_an_unanswered_signal_ends_the_process(tmp_path, capsys):
@@ -61,7 +62,8 @@ def test_a_signal_saves_a_step_that_is_reached_a_second_time(by_resume, tmp_path
         signal.raise_signal(signal.SIGUSR1)
         assert run.save_if_signalled(2)
     again = Marked(tmp_path)
-    assert again.run.resume() == 2 and again.holder.value == 7
+    assert again.run.resume() == 2
+    assert again.holder.value == 7
 
 
 @pytest.mark.parametrize("place", ["weight", "moment"])
@@ -73,7 +75,9 @@ def test_new_inf_removes_no_good_checkpoint_and_is_not_resumed(place, tmp_path):
         for step in (2, 3):
             marked.run.save(step)
         marked.run.wait()
-    assert marked.run.steps() == [1, 3] and len(said) == 2 and "hold inf" in said[0]
+    assert marked.run.steps() == [1, 3]
+    assert len(said) == 2
+    assert "hold inf" in said[0]
     with pytest.warns(dg.DistgroupsWarning, match=r"step 3: norm\.bias.* hold inf"):
         assert Marked(tmp_path).resume() == 1
 
@@ -87,7 +91,8 @@ def test_a_mask_and_a_buffer_with_nan_are_no_divergence(tmp_path):
         model.metrics.copy_(torch.tensor([torch.nan, torch.inf]))
         run.save(200)
         assert run.resume() == 200
-    assert run.steps() == [200] and said == []
+    assert run.steps() == [200]
+    assert said == []
 
 
 def drifting(folder):
@@ -111,8 +116,11 @@ def drifting(folder):
 
 def test_replicas_that_drift_after_the_first_save_are_named(tmp_path):
     said, unsaid = ranks.run(2, drifting, tmp_path)
-    assert unsaid == [] and len(said) == 3
-    assert "different values of" in said[0] and "weight" in said[0] and "NaN on rank 1" in said[2]
+    assert unsaid == []
+    assert len(said) == 3
+    assert "different values of" in said[0]
+    assert "weight" in said[0]
+    assert "NaN on rank 1" in said[2]
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -121,26 +129,32 @@ def test_a_run_that_was_not_resumed_removes_nothing_of_another(layers, tmp_path)
     before = set(tmp_path.glob("step-*"))
     with our_warnings() as said:
         Marked(tmp_path, models.tiny(layers=layers), keep=1).save(20, 20)
-    assert len(said) == 1 and "not resumed from" in said[0]
+    assert len(said) == 1
+    assert "not resumed from" in said[0]
     restarted = Marked(tmp_path, models.tiny(layers=layers), keep=1)
     assert restarted.resume() == 20
     with our_warnings():
-        assert restarted.save(30).run.steps() == [10, 20, 30] and before < set(tmp_path.iterdir())
+        assert restarted.save(30).run.steps() == [10, 20, 30]
+        assert before < set(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("scheme", ["", "store://"])
 def test_a_rollback_outlasts_a_restart(scheme, tmp_path):
     root = f"{scheme}{tmp_path}"
     marked = Marked(root, keep=3).save(10, 20, 30)
-    assert marked.resume(10) == 10 and marked.resume() == 30  # only a save makes it a rollback
+    assert marked.resume(10) == 10
+    assert marked.resume() == 30  # only a save makes it a rollback
     with our_warnings() as said:
-        assert marked.resume(10) == 10 and "step-00000015" in marked.save(15).run.path()
+        assert marked.resume(10) == 10
+        assert "step-00000015" in marked.save(15).run.path()
     restarted = Marked(root, keep=3)
     with pytest.warns(dg.DistgroupsWarning, match="step 30: .* rollback"):
         assert restarted.resume() == 15
-    assert said == [] and Marked(root).resume(30) == 30
+    assert said == []
+    assert Marked(root).resume(30) == 30
     assert restarted.save(35).run.steps() == [10, 15, 20, 30, 35]
-    assert restarted.save(40, 45).run.steps() == [35, 40, 45] and len(list(tmp_path.glob("*/*"))) == 6
+    assert restarted.save(40, 45).run.steps() == [35, 40, 45]
+    assert len(list(tmp_path.glob("*/*"))) == 6
 
 
 def test_load_takes_the_later_of_a_step_and_a_save_in_the_runs_folder(tmp_path):
@@ -151,7 +165,8 @@ def test_load_takes_the_later_of_a_step_and_a_save_in_the_runs_folder(tmp_path):
             assert dg.load(marked.plan, model, tmp_path).extra == {"step": "saved"}
         marked.save(step)
         with pytest.warns(dg.DistgroupsWarning, match=f"Step {step} is taken"):
-            assert dg.load(marked.plan, model, tmp_path).extra == {"step": step} and said == []
+            assert dg.load(marked.plan, model, tmp_path).extra == {"step": step}
+            assert said == []
 
 
 class Average(nn.Module):

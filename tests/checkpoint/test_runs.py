@@ -45,7 +45,8 @@ def test_the_newest_are_kept_and_other_files_stay(root, tmp_path):
     (notes := file_of(tmp_path, 9).with_name("notes.txt")).write_text("mine")
     assert marked.save(100, 100).run.steps() == [10, 100]
     assert sorted(path.name for path in notes.parent.iterdir()) == ["notes.txt", "unfinished"]
-    assert Marked(root).resume() == 100 and Marked(root).resume(10) == 10
+    assert Marked(root).resume() == 100
+    assert Marked(root).resume(10) == 10
     assert Marked(root).save(101, 102).run.steps() == [10, 100, 101, 102]
     with pytest.raises(dg.CheckpointError, match="no checkpoint of step 9"):
         Marked(root).resume(9)
@@ -55,7 +56,8 @@ def test_load_digest_and_diff_read_a_step_or_a_runs_newest(root, tmp_path, cli):
     marked = Marked(root).save(1, 2)
     dg.save(marked.plan, marked.model, f"{root}/whole")
     model = models.tiny()
-    assert dg.load(marked.plan, model, marked.run.path(1)).extra == {"step": 1} and (model.head.weight == 1).all()
+    assert dg.load(marked.plan, model, marked.run.path(1)).extra == {"step": 1}
+    assert (model.head.weight == 1).all()
     assert dg.digest(marked.plan, root, version=2) == dg.digest(marked.plan, marked.model, version=2)
     assert cli("diff", marked.run.path(), f"{root}/whole")[0] == cli("digest", root, "--version", 2)[0] == 0
     assert cli("diff", marked.run.path(1), root)[0] == 1
@@ -126,7 +128,9 @@ def test_nan_removes_no_good_checkpoint_and_is_not_resumed(tmp_path):
         for step in (2, 3, 4, 5):
             marked.run.save(step)
         marked.run.wait()
-    assert marked.run.steps() == [1, 2, 4, 5] and len(said) == 4 and "norm.bias hold NaN" in said[0]
+    assert marked.run.steps() == [1, 2, 4, 5]
+    assert len(said) == 4
+    assert "norm.bias hold NaN" in said[0]
     resumed = Marked(tmp_path, keep=2)
     with pytest.warns(dg.DistgroupsWarning, match="step 5: norm.bias hold NaN"):
         assert resumed.resume() == 2
@@ -137,7 +141,8 @@ def test_a_later_step_of_another_run_stays_and_is_warned_of_once(tmp_path):
     Marked(tmp_path).save(50)
     with our_warnings() as said:
         assert Marked(tmp_path, keep=1).save(1, 2).run.steps() == [2, 50]
-    assert len(said) == 1 and "step-00000050" in said[0]
+    assert len(said) == 1
+    assert "step-00000050" in said[0]
 
 
 def test_save_returns_before_the_storage_answers_and_holds_the_state_of_its_call(tmp_path, monkeypatch):
@@ -214,7 +219,9 @@ def test_an_objects_state_comes_back_as_it_was_without_pickle(tmp_path):
         dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"it": Holder(random.Random())}).save(2)
     with our_warnings() as said:
         dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"new": Holder()}).resume(strict=False)
-    assert len(said) == 2 and "no state for state['new']" in said[0] and "state['it']: pass it" in said[1]
+    assert len(said) == 2
+    assert "no state for state['new']" in said[0]
+    assert "state['it']: pass it" in said[1]
 
 
 def test_random_state_and_a_grad_scaler_go_on_as_they_would_have(tmp_path):
@@ -228,7 +235,8 @@ def test_random_state_and_a_grad_scaler_go_on_as_they_would_have(tmp_path):
         expected = draw()
     scaler = torch.amp.GradScaler("cpu")
     dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"own": generator, "scaler": scaler}).resume()
-    assert draw() == expected and scaler.get_scale() == 4.0
+    assert draw() == expected
+    assert scaler.get_scale() == 4.0
 
 
 @pytest.mark.parametrize(

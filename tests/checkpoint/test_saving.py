@@ -92,7 +92,8 @@ def test_a_rank_killed_at_any_point_leaves_one_whole_checkpoint(old, new, victim
             seeds.append(0)
         save_seed(2, folder)  # and the next save clears up
         assert len(listing(folder)) == 3, listing(folder)
-    assert seeds == sorted(seeds) and set(seeds) == ({0, 1} if victim == 0 else {0})
+    assert seeds == sorted(seeds)
+    assert set(seeds) == ({0, 1} if victim == 0 else {0})
 
 
 def failing(folder, fault):
@@ -152,7 +153,8 @@ def drifted(folder):
 @ranks.on_both_stores
 def test_replicas_that_differ_are_saved_with_a_warning(tmp_path):
     (said,), unsaid = ranks.run(2, drifted, tmp_path)
-    assert "lowest rank's" in said and unsaid == []
+    assert "lowest rank's" in said
+    assert unsaid == []
 
 
 def test_files_that_it_did_not_write_stay(tmp_path):
@@ -234,4 +236,5 @@ def warnings_as_errors(folder):
 
 def test_a_warning_that_is_set_to_raise_does_so_on_every_rank(tmp_path):
     first, second = ranks.same(ranks.run(2, warnings_as_errors, tmp_path))
-    assert "extra differs" in first and "lowest rank's" in second
+    assert "extra differs" in first
+    assert "lowest rank's" in second

@@ -138,7 +138,8 @@ def sharded_with_state(backend, folder):
     job = Job(backend, make=lambda: with_state(2))
     dg.save(job.plan, job.model, folder)
     digests = dg.digest(job.plan, job.model, version=2)
-    assert digests == dg.digest(job.plan, folder, version=2) and "blocks.1.edges/values" in digests
+    assert digests == dg.digest(job.plan, folder, version=2)
+    assert "blocks.1.edges/values" in digests
     other = Job(backend, make=lambda: with_state(1))
     dg.load(other.plan, other.model, folder)
     return other.module.blocks[0].mlp.counter.state["seen"].tolist(), other.module.blocks[1].edges.values().tolist()
@@ -161,7 +162,8 @@ def with_buffer(tensor):
 def test_a_sparse_buffer_is_saved_without_its_zeros(layout, tmp_path):
     saved = torch.sparse_coo_tensor([[0, 999], [5, 7]], [1.0, 2.0], (1000, 1000)).coalesce().to_sparse(layout=layout)
     other = round_trip(with_buffer(saved), with_buffer(torch.eye(1000).to_sparse(layout=layout)), tmp_path)
-    assert other.table.layout == layout and torch.equal(other.table.to_dense(), saved.to_dense())
+    assert other.table.layout == layout
+    assert torch.equal(other.table.to_dense(), saved.to_dense())
     assert (tmp_path / "model.safetensors").stat().st_size < 1000
 
 
@@ -188,7 +190,8 @@ def test_quantization_aware_training_resizes_its_buffers_and_goes_on(cataloged, 
     dg.save(before, model, tmp_path)  # which must not stop them from resizing
     model(x)
     other = round_trip(model, make(), tmp_path, before if cataloged == "before" else None)
-    assert other[0].weight_fake_quant.scale.shape == (3,) and torch.equal(other(2 * x), model(2 * x))
+    assert other[0].weight_fake_quant.scale.shape == (3,)
+    assert torch.equal(other(2 * x), model(2 * x))
     assert dg.verify(before, model).findings == ()
 
 

@@ -36,7 +36,9 @@ def test_a_run_moves_from_zero3_to_fsdp2_through_s3(s3_endpoint, bucket, cli):
     weights = ranks.run(2, three_steps_through_s3, "fsdp2", s3_endpoint, bucket)[0]
     assert models.distance(weights, models.reference(steps=6)) < 5e-6
     run, s3 = Marked(f"{bucket}/run").run, use_s3(s3_endpoint)
-    assert run.steps() == [5, 6] and len(s3.find(f"{bucket}/run")) == 6 and len(s3.find(f"{bucket}/model")) == 5
+    assert run.steps() == [5, 6]
+    assert len(s3.find(f"{bucket}/run")) == 6
+    assert len(s3.find(f"{bucket}/model")) == 5
     assert cli("diff", f"{bucket}/run", f"{bucket}/model")[0] == cli("digest", run.path(5), "--version", 2)[0] == 0
     assert cli("diff", run.path(5), f"{bucket}/model")[0] == 1
 
@@ -69,7 +71,8 @@ def test_an_upload_in_parts_appears_whole_or_leaves_nothing(s3_endpoint, bucket,
         run.save(2)
         with pytest.raises(dg.CheckpointError, match="the connection broke"):
             run.wait()
-        assert s3.find(bucket) == files and not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
+        assert s3.find(bucket) == files
+        assert not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
     assert dg.digest(dg.Catalog.of(model), bucket, version=2) == dg.digest(dg.Catalog.of(model), model, version=2)
 
 
@@ -104,7 +107,8 @@ def test_without_rename_a_save_killed_at_any_write_leaves_one_whole_checkpoint(t
         for _ in range(2):  # the first spares a save that was about to switch
             save_seed(2, f"store://{folder}")
         assert len(files_in(folder)) == 3
-    assert seeds == sorted(seeds) and set(seeds) == {0, 1}
+    assert seeds == sorted(seeds)
+    assert set(seeds) == {0, 1}
 
 
 @pytest.mark.slow
@@ -174,7 +178,8 @@ def writers(folder):
 
 def test_no_file_has_two_writers(tmp_path):
     opened = ranks.run(3, writers, tmp_path)
-    assert min(map(len, opened)) > 2 and sum(map(len, opened)) == len(set.union(*opened))
+    assert min(map(len, opened)) > 2
+    assert sum(map(len, opened)) == len(set.union(*opened))
 
 
 def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatch):
@@ -193,7 +198,8 @@ def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatc
 
     for name in ("lstat", "stat", "scandir"):
         monkeypatch.setattr(os, name, forgetful(getattr(os, name)))
-    assert Marked(tmp_path).resume() == 1 and forgotten_at
+    assert Marked(tmp_path).resume() == 1
+    assert forgotten_at
     forgotten_at.clear()
     monkeypatch.setattr(local, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
     with pytest.raises(dg.CheckpointError, match="Cannot read"):

@@ -36,8 +36,11 @@ def small(tmp_path):
 )
 def test_a_405b_model_fits_one_screen(cli, llama_405b, args, said):
     status, text = cli(*args, llama_405b)
-    assert status == 0 and "405.9B elements" in text and said in text
-    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 80
+    assert status == 0
+    assert "405.9B elements" in text
+    assert said in text
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) <= 80
 
 
 def test_json_and_explain(cli, small):
@@ -76,7 +79,9 @@ def test_a_users_text_is_not_read_as_markup(cli):
 )
 def test_bad_input_exits_with_2_and_the_cause(cli, args, said):
     status, text = cli(*args)
-    assert status == 2 and said in text and "Traceback" not in text
+    assert status == 2
+    assert said in text
+    assert "Traceback" not in text
 
 
 def reads_a_value():
@@ -86,7 +91,8 @@ def reads_a_value():
 @pytest.mark.filterwarnings("always")
 def test_a_model_that_cannot_be_built_on_meta_is_built_in_memory(cli):
     status, text = cli("inspect", f"{__name__}:reads_a_value")
-    assert status == 0 and "built in memory" in text
+    assert status == 0
+    assert "built in memory" in text
 
 
 def test_a_mistyped_transformers_config_is_bad_input(cli, small):
@@ -106,7 +112,9 @@ def test_config_writes_once_and_what_it_writes_passes_check(cli, small, tmp_path
     folder = tmp_path / "it's: #here"
     args = ("config", small, "--backend", "zero3", "--ranks", 8, "--nodes", 2, "-o", folder)
     status, text = cli(*args)
-    assert status == 0 and "Activations are not counted" in text and "zero3 *" in text
+    assert status == 0
+    assert "Activations are not counted" in text
+    assert "zero3 *" in text
     (command,) = (line for line in text.splitlines() if "accelerate launch" in line)
     assert shlex.split(command)[2] == f"--config_file={folder}/accelerate.yaml"
     written = yaml.safe_load((folder / "accelerate.yaml").read_text())["deepspeed_config"]["deepspeed_config_file"]

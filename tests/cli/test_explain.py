@@ -14,14 +14,19 @@ def test_every_code_is_explained_once_and_no_other():
 
 def test_a_code_gets_its_cause_and_its_remedy(cli):
     status, output = cli("explain", "epoch-repeated")
-    assert status == 0 and "Cause: A shuffled epoch" in output and "Remedy: Call `sampler.set_epoch(epoch)`" in output
+    assert status == 0
+    assert "Cause: A shuffled epoch" in output
+    assert "Remedy: Call `sampler.set_epoch(epoch)`" in output
 
 
 def test_without_a_code_all_are_listed(cli):
     status, output = cli("explain")
-    assert status == 0 and set(output.replace(",", "").split()) >= set(EVERY_CODE)
+    assert status == 0
+    assert set(output.replace(",", "").split()) >= set(EVERY_CODE)
 
 
 def test_a_slip_gets_the_near_miss(cli):
     status, output = cli("explain", "[bold]lr-zer0")
-    assert status == 2 and "'[bold]lr-zer0'" in output and "Did you mean lr-zero" in output
+    assert status == 2
+    assert "'[bold]lr-zer0'" in output
+    assert "Did you mean lr-zero" in output

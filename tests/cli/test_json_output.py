@@ -32,5 +32,6 @@ def test_what_a_model_function_prints_stays_out_of_the_json(tmp_path):
     *outputs, at_exit = done.stdout.split("\f")
     catalog, plan, explanation, report = map(json.loads, outputs)
     assert (len(catalog["fingerprint"]), plan["defaults"]["lr"], explanation["name"]) == (64, 1e-3, "0.weight")
-    assert report["ok"] and at_exit == "\n"
+    assert report["ok"]
+    assert at_exit == "\n"
     assert done.stderr.count("noise") == 1 + 5 * len(commands)

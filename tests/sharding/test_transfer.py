@@ -61,7 +61,8 @@ def there_and_back(members, group, bucket_bytes):
 
     gathered = {key: torch.zeros(route.shape, dtype=route.dtype) for key, route in transfer.owned.items()}
     transfer.gather(pieces, gathered)
-    assert gathered and all(torch.equal(whole, wholes[key]) for key, whole in gathered.items())
+    assert gathered
+    assert all(torch.equal(whole, wholes[key]) for key, whole in gathered.items())
     transfer.scatter({key: whole + 1 for key, whole in gathered.items()}, pieces)
     assert all(torch.equal(piece.data, piece.region.cut(wholes[key] + 1)) for key, piece in pieces.items())
 

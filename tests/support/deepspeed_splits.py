@@ -85,7 +85,8 @@ class PipelineJob:
         client = optimizer(self.plan, self.module)
         config = jobs.zero_config(stage, bf16) | settings
         self.model, self.optimizer, *_ = deepspeed.initialize(model=self.module, optimizer=client, config=config)
-        assert self.model.num_stages == stages and len(self.plan.catalog) < 22
+        assert self.model.num_stages == stages
+        assert len(self.plan.catalog) < 22
 
     def train(self, steps):
         for step in steps:

@@ -93,7 +93,8 @@ class FakeCard(TorchFunctionMode):
         if name in _MAY_MIX:
             return function(*args, **kwargs)
         writes_to_host = name.endswith("_") and not name.endswith("__") and not _is_on_card(tensors[0])
-        assert not writes_to_host and not any(one.ndim for one in on_host), f"{name} got tensors on two devices"
+        assert not writes_to_host, f"{name} got tensors on two devices"
+        assert not any(one.ndim for one in on_host), f"{name} got tensors on two devices"
         result = function(*args, **kwargs)
         return result if name.endswith("_") else _put_on_card(result)
 

@@ -24,7 +24,8 @@ class Whitening(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             for param in (param for param in group["params"] if param.grad is not None):
-                assert type(param.grad) is torch.Tensor and param.grad.shape == param.shape
+                assert type(param.grad) is torch.Tensor
+                assert param.grad.shape == param.shape
                 state = self.state[param]
                 if not state:
                     state["momentum"] = torch.zeros_like(param)

@@ -97,7 +97,9 @@ def groups_by_hand(model):
             undecayed.append(param)
         else:
             rest.append(param)
-    assert slow and undecayed and rest
+    assert slow
+    assert undecayed
+    assert rest
     return [
         {"params": slow, "lr": 5e-3, "weight_decay": 0.1},
         {"params": undecayed, "lr": 1e-2, "weight_decay": 0.0},

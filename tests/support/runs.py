@@ -55,7 +55,8 @@ class Marked:
     def resume(self, *args):
         step = self.run.resume(*args)
         if step:
-            assert self.optimizer.state and self.holder.value == step
+            assert self.optimizer.state
+            assert self.holder.value == step
             assert all((tensor == step).all() for tensor in self.tensors())
         return step
 

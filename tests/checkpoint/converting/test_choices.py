@@ -45,10 +45,12 @@ def test_an_optimizer_that_may_be_another_models_must_be_chosen(names, tmp_path,
         convert(source, tmp_path / "out", key="G")
     status, printed = cli("convert", source, tmp_path / "out", "--key", "G", "--optimizer-key", "G_opt")
     if "G_opt" in names:
-        assert status == 0 and "D_opt" in printed.partition("Left out")[2]
+        assert status == 0
+        assert "D_opt" in printed.partition("Left out")[2]
         assert_has_state_of(parts["G"], parts["G_opt"], tmp_path / "out")
     else:
-        assert status == 2 and "has only: 'D_opt'" in printed
+        assert status == 2
+        assert "has only: 'D_opt'" in printed
 
 
 def test_accelerates_numbers_do_not_pair_a_model_with_an_optimizer(tmp_path):

@@ -110,16 +110,20 @@ def finish_under_fsdp2(folders):
 def test_the_command_takes_three_ranks_of_zero_to_two_of_fsdp2(written, tmp_path, cli):
     root, _ = written
     status, printed = cli("convert", root / "zero0", tmp_path / "zero0")
-    assert status == 2 and "only by position. Pass --model" in printed and not (tmp_path / "zero0").exists()
+    assert status == 2
+    assert "only by position. Pass --model" in printed
+    assert not (tmp_path / "zero0").exists()
     with_model = ("convert", root / "zero0", tmp_path / "zero0", "--model")
     status, printed = cli(*with_model, f"{support.__name__}:other_task")
-    assert status == 2 and "do not single out" in printed
+    assert status == 2
+    assert "do not single out" in printed
     assert "pass --group '*'" in cli(*with_model, f"{support.__name__}:tiny_task")[1]
     assert cli(*with_model, f"{support.__name__}:tiny_task", "--group", "*")[0] == 0
     assert cli("convert", root / "zero2" / "global_step3", tmp_path / "zero2")[0] == 0
     assert cli("convert", root / "elastic", tmp_path / "elastic")[0] == 0
     status, printed = cli("convert", root / "zero3", tmp_path / "zero3")
-    assert status == 0 and "DeepSpeed at stage 3 on 3 ranks" in printed
+    assert status == 0
+    assert "DeepSpeed at stage 3 on 3 ranks" in printed
     assert "AdamW, 18 parameters in 3 groups" in printed
     assert cli("digest", tmp_path / "zero3", "--version", 2)[0] == 0
     for weights in ranks.run(2, finish_under_fsdp2, sorted(tmp_path.iterdir()))[0]:
@@ -162,7 +166,9 @@ def test_a_folder_that_is_not_whole_is_refused_and_load_points_to_convert(writte
     for said, fault in faults.items():
         fault()
         status, printed = cli("convert", source, tmp_path / "out")
-        assert status == 2 and said in printed and not (tmp_path / "out").exists()
+        assert status == 2
+        assert said in printed
+        assert not (tmp_path / "out").exists()
 
 
 def split_jobs(make, setups, later, root):

@@ -42,7 +42,8 @@ def save_state(setup, folder):
 def test_accelerates_state_goes_on_in_one_process(setup, tmp_path, cli):
     ranks.run(2, save_state, setup, tmp_path / "state", env=SETUPS[setup])
     status, printed = cli("convert", tmp_path / "state", tmp_path / "out")
-    assert status == 0 and "Left out: random_states" in printed, printed
+    assert status == 0, printed
+    assert "Left out: random_states" in printed, printed
     model = models.tiny(seed=1)
     plan = models.plan_of(model)
     optimizer = models.adamw(plan.groups(model))
@@ -183,7 +184,9 @@ def test_a_trainer_folder_that_is_by_name_already_keeps_its_optimizer_and_its_ot
     (source / "ema_model.safetensors").write_bytes(b"a callback's")
     (source / "samples").mkdir()
     status, printed = cli("convert", source, converted)
-    assert status == 0 and "Optimizer: AdamW" in printed and "samples/" in printed
+    assert status == 0
+    assert "Optimizer: AdamW" in printed
+    assert "samples/" in printed
     assert (converted / "ema_model.safetensors").read_bytes() == b"a callback's"
     assert models.distance(train("one", kind, tmp_path / "later", resume=converted), unbroken) == 0
     trainers.forget_earlier_trainers()

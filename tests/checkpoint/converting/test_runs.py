@@ -65,7 +65,8 @@ def test_a_step_or_a_further_model_can_be_chosen_and_from_pretrained_opens_it(tm
     ]
     for arguments, expected, step in cases:
         status, printed = cli("convert", *arguments, tmp_path / "out", "--overwrite", "--json")
-        assert status == 0 and {"state['noise']", "the random state"} <= set(json.loads(printed)["left_out"])
+        assert status == 0
+        assert {"state['noise']", "the random state"} <= set(json.loads(printed)["left_out"])
         assert manifest_in(tmp_path / "out")["extra"] == {"step": step}
         found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
         torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
@@ -86,7 +87,8 @@ def test_a_damaged_running_checkpoint_is_not_given_new_digests(tmp_path):
 def assert_holds(folder, step):
     marked = Marked("unused", torch.nn.Linear(2, 2))
     dg.load(marked.plan, marked.model, folder, marked.optimizer)
-    assert marked.optimizer.state and all((tensor == step).all() for tensor in marked.tensors())
+    assert marked.optimizer.state
+    assert all((tensor == step).all() for tensor in marked.tensors())
 
 
 @pytest.mark.slow

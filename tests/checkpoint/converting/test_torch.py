@@ -154,7 +154,9 @@ def test_an_unknown_optimizer_must_be_named_and_a_compiled_models_prefixes_go(tm
     assert cli(*named)[0] == 2
     status, printed = cli(*named, "--overwrite")
     summary = json.loads(printed)
-    assert status == 0 and summary["left_out"] == ["ema"] and "embed.weight" in summary["weights"]
+    assert status == 0
+    assert summary["left_out"] == ["ema"]
+    assert "embed.weight" in summary["weights"]
     dg.load(dg.Catalog.of(model), model, tmp_path / "out", fresh := Lion(model.parameters()))
     torch.testing.assert_close(list(fresh.state.values()), list(optimizer.state.values()))
 
@@ -266,7 +268,8 @@ def test_no_file_runs_code(tmp_path, cli):
     }
     torch.save(state, tmp_path / "objects.pt")
     status, printed = cli("convert", tmp_path / "objects.pt", tmp_path / "out")
-    assert status == 0 and "Left out: objects, counts" in printed
+    assert status == 0
+    assert "Left out: objects, counts" in printed
     assert manifest_in(tmp_path / "out")["extra"] == {"rate": 0.25}
 
     torch.save(state | {"objects": Calls(marker)}, tmp_path / "call.pt")
@@ -274,8 +277,10 @@ def test_no_file_runs_code(tmp_path, cli):
     (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(Calls(marker)))
     for source in ("call.pt", "dcp"):
         status, printed = cli("convert", tmp_path / source, tmp_path / "refused")
-        assert status == 2 and "it would call posix.mkdir" in printed
-    assert not os.path.exists(marker) and not (tmp_path / "refused").exists()
+        assert status == 2
+        assert "it would call posix.mkdir" in printed
+    assert not os.path.exists(marker)
+    assert not (tmp_path / "refused").exists()
     torch.load(tmp_path / "objects.pt", weights_only=False)
     assert os.path.exists(marker)  # so the file was able to
 
@@ -295,7 +300,9 @@ def test_what_is_no_checkpoint_gets_an_error_and_nothing_is_replaced(tmp_path, c
     }
     for source, said in sources.items():
         status, printed = cli("convert", tmp_path / source, tmp_path / "out")
-        assert status == 2 and said in printed and not (tmp_path / "out").exists()
+        assert status == 2
+        assert said in printed
+        assert not (tmp_path / "out").exists()
     torch.save([], tmp_path / "empty" / "theirs.pt")
     assert "holds a checkpoint that would be lost" in cli("convert", good, tmp_path / "empty", "--overwrite")[1]
     assert os.listdir(tmp_path / "empty") == ["theirs.pt"]
@@ -349,7 +356,8 @@ def test_progress_is_shown(tmp_path, cli, monkeypatch):
     monkeypatch.setattr(progress, "FIRST_SECONDS", 0)
     torch.save(models.tiny().state_dict(), tmp_path / "weights.pt")
     printed = cli("convert", tmp_path / "weights.pt", tmp_path / "out")[1]
-    assert re.search(r"writing .*out: \d+% of 5.\d kB", printed) and "checking" in printed
+    assert re.search(r"writing .*out: \d+% of 5.\d kB", printed)
+    assert "checking" in printed
 
 
 def test_an_opened_file_loads_without_being_converted(tmp_path):
