@@ -15,14 +15,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from distgroups.base.errors import ConfigError, DistgroupsError, RankError
+from distgroups.base.errors import ConfigError, DistgroupsError, RankError, warn
 from distgroups.base.text import listing, name_ranks
 from distgroups.ranks import heartbeat
 from distgroups.ranks.exchange import Exchange
 from distgroups.ranks.failures import Failure
 from distgroups.ranks.hashes import ranks_by_value, short_hash
 from distgroups.ranks.rounds import Reducer
-from distgroups.ranks.sets import Replicas, first_replica, rank_set
+from distgroups.ranks.sets import Replicas, common_ranks, first_replica, rank_set
 
 
 def require_timeout(timeout: Any) -> None:
@@ -74,6 +74,9 @@ class Ranks:
         """This process by itself, also within a job."""
         return cls(operation, None, timeout=1.0, is_alone=True)
 
+    def among_members(self, replicas: Replicas) -> frozenset[int]:
+        return self._member_set if replicas is None else common_ranks(replicas, self._member_set)
+
     def is_first_replica(self, replicas: Replicas) -> bool:
         return first_replica(replicas, self._member_set) == self.rank
 
@@ -121,6 +124,12 @@ class Ranks:
     def barrier(self) -> None:
         self.reduce(None, lambda values: None)
 
+    def warn(self, message: str) -> None:
+        """Warn on the first rank. If warnings are set to raise, all ranks do."""
+        with self.fail_together():
+            if self.is_first:
+                warn(message)
+
     def require_same(self, arguments: Any) -> None:
         """Raise unless all ranks were called alike. Only a hash of `arguments` is sent."""
         alike = self.reduce(short_hash(arguments), _differing_ranks)
@@ -148,9 +157,11 @@ class Ranks:
         return [(high << 32) + low for high, low in halves.tolist()]
 
     def sum_in_store(self, numbers: Sequence[int]) -> list[int]:
-        """As `all_reduce_sum`, in one exchange. It is slower, and leaves the process group alone."""
-        packed = zlib.compress(np.array(numbers, dtype="<u8").tobytes(), level=1)
-        return self.reduce(base64.b64encode(packed).decode(), _add_packed)
+        """As `all_reduce_sum`, in one exchange, which leaves the process group alone. Zeros are not sent."""
+        array = np.array(numbers, dtype="<u8")
+        places = np.flatnonzero(array)
+        packed = zlib.compress(np.concatenate([np.diff(places, prepend=0).astype("<u8"), array[places]]).tobytes(), 1)
+        return self.reduce(base64.b64encode(packed).decode(), functools.partial(_add_packed, len(numbers)))
 
     def _send(self, message: _Message, reducer: Reducer, cause: Exception | None = None) -> Any:
         with self._talking():
@@ -210,10 +221,12 @@ class Ranks:
             return _Message(failure=Failure.of(error, self.members))
 
 
-def _add_packed(received: dict[int, str]) -> list[int]:
-    arrays = (np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype="<u4") for text in received.values())
-    halves = functools.reduce(np.add, (array.astype(np.int64) for array in arrays))  # of 32 bits, so none overflows
-    return [(high << 32) + low for low, high in halves.reshape(-1, 2).tolist()]
+def _add_packed(count: int, received: dict[int, str]) -> list[int]:
+    halves = np.zeros((count, 2), dtype=np.int64)  # of 32 bits each, so that their sums cannot overflow
+    for text in received.values():
+        gaps, numbers = np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype="<u8").reshape(2, -1)
+        halves[np.cumsum(gaps)] += numbers.view("<u4").reshape(-1, 2)
+    return [(high << 32) + low for low, high in halves.tolist()]
 
 
 def _differing_ranks(hashes: dict[int, str]) -> list[list[int]]:

@@ -50,7 +50,7 @@ MEMBERS = {
     "Plan": "from_file groups options explain group_of sources fingerprint to_json",
     "Selector": "set scale exclude",
     "Report": "ok to_json",
-    "Checkpoints": "resume save save_if_signalled wait steps path",
+    "Checkpoints": "resume save save_if_signalled spare wait steps path",
     "WholeTensorOptimizer": "step owners consolidate_state_dict state_dict load_state_dict",
 }
 _RECORDS = ("Catalog", "Entry", "Finding", "LoadResult", "Report", "Rule", "Selector")  # nobody calls these

@@ -12,6 +12,10 @@ from tests.support import jobs, models, ranks
 LEFT_OUT = ("norm.weight", "norm.bias")
 
 
+def is_kept_equal(spread):
+    return spread.keeps_equal(spread.replicas or frozenset(range(dist.get_world_size())))
+
+
 def ddp_ignoring(model):
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(LEFT_OUT))
     return DistributedDataParallel(model)
@@ -32,7 +36,7 @@ WRAPPERS = {
 
 def not_kept_equal(model):
     live = LiveModel(model)
-    return {name for name, ref in live.parameters.items() if not live.spread(ref.tensor).is_kept_equal}
+    return {name for name, ref in live.parameters.items() if not is_kept_equal(live.spread(ref.tensor))}
 
 
 def differing_whole_tensors(model):
@@ -67,7 +71,7 @@ def spread_of_a_norm(backend):
     param = live.parameters["norm.weight"].tensor
     spread = live.spread(param)
     assert spread.replicas == live.piece(param).replicas
-    return sorted(spread.holders), sorted(spread.replicas), spread.is_kept_equal
+    return sorted(spread.holders), sorted(spread.replicas), is_kept_equal(spread)
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def test_another_programs_adapter_files_stay(foreign, tmp_path):
 
 
 def tiny_adapter(seed):
-    return peft.get_peft_model(models.tiny(seed), peft.LoraConfig(r=3, lora_alpha=seed + 1, target_modules=["up"]))
+    return peft.get_peft_model(models.tiny(seed), peft.LoraConfig(r=3, lora_dropout=seed / 2, target_modules=["up"]))
 
 
 def killed(folder, trainable_only, calls):
@@ -244,7 +244,7 @@ def test_after_a_kill_peft_finds_the_current_save_or_none(trainable_only, tmp_pa
         seed = dg.load(plan_of(model), model, folder).extra["seed"]
         has_config = (folder / CONFIG).exists()
         if has_config:
-            assert json.loads((folder / CONFIG).read_text())["lora_alpha"] == seed + 1
+            assert json.loads((folder / CONFIG).read_text())["lora_dropout"] == seed / 2
         if has_config or (folder / WEIGHTS).exists():
             torch.testing.assert_close(load_file(folder / WEIGHTS), peft.get_peft_model_state_dict(tiny_adapter(seed)))
         states.append((seed, has_config))

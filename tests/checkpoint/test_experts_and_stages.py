@@ -130,10 +130,11 @@ def assert_comes_back(folder, layout, keys=None):
 def undeclared(folder):
     rank = dist.get_rank()
     catalog, model = mixture(0)
-    message = message_of(dg.CheckpointError, dg.save, catalog, model, folder / "lossy")
-    assert "of experts.{0..1}.weight, experts.{0..1}.bias, which no wrapper" in message
-    assert not (folder / "lossy").exists()
-    local = suggested_layout(message)
+    with warnings.catch_warnings(record=True) as caught:
+        dg.save(catalog, model, folder / "undeclared")
+    dist.broadcast_object_list(said := [str(caught[0].message) if rank == 0 else None])
+    assert "values of experts.{0..1}.weight, experts.{0..1}.bias, which no wrapper" in said[0]
+    local = suggested_layout(said[0])
     assert_comes_back(folder / "by rank", local)
     assert "by rank" in message_of(dg.CheckpointError, dg.load, catalog, model, folder / "by rank")
     swapped = {f"experts.{index}": f"ranks.{1 - rank}.experts.{index}" for index in range(2)}

@@ -1,6 +1,7 @@
 """What a rank has for itself is kept and given back, or the save is refused. Nothing is left to the lowest rank."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
 from tests.checkpoint.test_state_dict import Stateful
-from tests.support import ranks
+from tests.support import models, ranks
 from tests.support.warning_filters import warnings_as
 
 WRITERS = ["save", "Checkpoints"]
@@ -94,23 +96,83 @@ def test_buffers_that_ddp_is_about_to_overwrite_get_no_file(tmp_path):
     assert not list(tmp_path.glob("*/rank-*"))
 
 
-def differs_later(folder):
-    """One element is enough, also in a save that reuses the ranks' agreement."""
+def mixture(is_sharded):
+    """Under `is_sharded` each pair of ranks shards an expert of its own."""
     torch.manual_seed(0)
     model = nn.ModuleDict({"router": nn.Linear(4, 4), "experts": nn.Embedding(1000, 8)})
-    with dg.Checkpoints(folder, dg.Catalog.of(model), model, keep=1) as run:
-        run.save(1)
-        run.save(2)
-        model.experts.weight.data[501, 3] += dist.get_rank()
-        with pytest.raises(dg.CheckpointError) as caught:
-            run.save(3)
-    return str(caught.value), run.steps()
+    catalog = dg.Catalog.of(model)
+    if is_sharded:
+        fully_shard(model.experts, mesh=dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("own", "dp"))["dp"])
+        assert model.experts.weight.to_local().shape == (500, 8)
+    return catalog, model, torch.optim.AdamW(model.parameters())
 
 
-def test_parameters_that_no_wrapper_keeps_equal_are_refused_as_soon_as_they_differ(tmp_path):
-    message, steps = ranks.same(ranks.run(2, differs_later, tmp_path))
-    assert 'Layout(local=distgroups.where("experts.*"))' in message
-    assert steps == [2]
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def step_experts(model, optimizer, gradient):
+    """Only one element gets it."""
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param)
+    local(model.experts.weight.grad)[101, 3] = gradient
+    optimizer.step()
+    return [local(one).clone() for one in (model.experts.weight, optimizer.state[model.experts.weight]["exp_avg"])]
+
+
+def undeclared_experts(writer, is_sharded, folder):
+    catalog, model, optimizer = mixture(is_sharded)
+    with (
+        warnings.catch_warnings(record=True) as said,
+        dg.Checkpoints(folder / "Checkpoints", catalog, model, optimizer) as run,
+    ):
+        for step, gradient in enumerate([1, 1, dist.get_rank() - 1.5, 1]):
+            step_experts(model, optimizer, gradient)
+            run.save(step)
+        dg.save(catalog, model, folder / "save", optimizer)
+    _, fresh, fresh_optimizer = mixture(is_sharded)
+    dg.load(catalog, fresh, folder / writer, fresh_optimizer)
+    expected = step_experts(model, optimizer, 1)
+    torch.testing.assert_close(step_experts(fresh, fresh_optimizer, 1), expected, rtol=0, atol=0)
+    return expected[1][101, 3].item(), [str(one.message) for one in said if one.category is dg.DistgroupsWarning]
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_parameters_that_no_wrapper_keeps_equal_are_kept_for_each_rank(writer, is_sharded, tmp_path):
+    world = 4 if is_sharded else 2
+    moments, said = zip(*ranks.run(world, undeclared_experts, writer, is_sharded, tmp_path), strict=True)
+    assert len(set(moments)) == world
+    assert ['Layout(local=distgroups.where("experts.*"))' in one for one in said[0]] == [True, True]
+    catalog, model, _ = mixture(False)
+    with pytest.warns(dg.DistgroupsWarning, match=f"saved by {world} ranks, each with its own experts.weight"):
+        dg.load(catalog, model, tmp_path / writer)
+
+
+def loads_under_ddp(folder):
+    catalog, model, _ = mixture(False)
+    with warnings.catch_warnings(record=True) as said:
+        dg.load(catalog, DistributedDataParallel(model), folder)
+    return model.experts.weight[101, 3].item(), ["wrapped in another way" in str(one.message) for one in said]
+
+
+def test_a_wrappers_replicas_are_not_given_different_values(tmp_path):
+    ranks.run(2, undeclared_experts, "save", False, tmp_path)
+    (first, unsaid), (second, said) = ranks.run(2, loads_under_ddp, tmp_path / "save")
+    assert (first, unsaid, said) == (second, [], [True])
+
+
+def stepped_apart(folder):
+    catalog, model, optimizer = mixture(False)
+    for _ in range(dist.get_rank() + 1):
+        step_experts(model, optimizer, 1)
+    with pytest.raises(dg.CheckpointError, match=r"have stepped .* differently"):
+        dg.save(catalog, model, folder, optimizer)
+    return folder.exists()
+
+
+def test_step_counts_that_differ_between_ranks_are_refused(tmp_path):
+    assert ranks.run(2, stepped_apart, tmp_path / "new") == [False, False]
 
 
 def state_on_its_owner(writer, folder):
@@ -135,7 +197,7 @@ def test_optimizer_state_that_the_lowest_rank_lacks_is_refused_with_a_layout_tha
 def average_on_each_rank(folder):
     model = DistributedDataParallel(nn.Linear(4, 4))
     average, fresh = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
-    with warnings_as("error"):
+    with warnings_as("ignore"):
         with dg.Checkpoints(folder, dg.Catalog.of(model), model, state={"ema": average}) as run:
             for step in range(3):
                 average.weight.data.fill_(step * (dist.get_rank() + 1))
@@ -250,3 +312,102 @@ def test_save_and_checkpoints_describe_one_job_alike_as_it_changes(backend, tmp_
         (manifest,) = (tmp_path / str(number)).glob("*/manifest.json")
         assert described == without_files(json.loads(manifest.read_text()))
     assert len({json.dumps(described | {"extra": None}) for described in of_run}) == len(steps)
+
+
+def late_values_in_stages(folder):
+    layout = dg.Layout(stage=dist.get_rank() // 2)
+    model, fresh = (nn.ModuleDict({str(layout.stage): Lazy()}) for _ in range(2))
+    catalog = dg.Catalog.of(model)
+    for param in model.parameters():
+        param.data.fill_(1)
+    model[str(layout.stage)](torch.tensor([3.0, 5.0 + layout.stage]))
+    dg.save(catalog, model, folder, layout=layout)
+    dg.load(catalog, fresh, folder, layout=layout)
+    return fresh[str(layout.stage)].first_input.tolist(), fresh[str(layout.stage)].scale.item()
+
+
+def test_each_stage_gets_the_values_that_its_own_modules_gained(tmp_path):
+    assert ranks.run(4, late_values_in_stages, tmp_path) == [([3, 5], 5)] * 2 + [([3, 6], 6)] * 2
+
+
+def test_extra_and_the_config_are_saved_as_they_are_at_each_step(tmp_path):
+    model = models.llama()
+    with dg.Checkpoints(tmp_path, dg.Catalog.of(model), model) as run:
+        run.save(1)
+        model.generation_config.max_new_tokens = 77
+        run.save(2, extra={"loss": torch.ones((), requires_grad=True) * 3})
+        assert run.resume() == 2
+    assert run.extra["loss"].item() == 3
+    assert json.loads(Path(run.path(), "generation_config.json").read_text())["max_new_tokens"] == 77
+
+
+def warned_as_errors(folder):
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    catalog, optimizer = dg.Catalog.of(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    with warnings_as("error"), dg.Checkpoints(folder, catalog, model, optimizer, timeout=20) as run:
+        run.save(1)
+        optimizer.param_groups[0]["lr"] = 0.5
+        with pytest.raises(dg.RankError, match="Options differ"):
+            run.resume()
+        model.module.bias.data.fill_(torch.nan)
+        run.save(2)
+        with pytest.raises(dg.RankError, match="hold NaN"):
+            run.save(3)
+
+
+def test_a_runs_warning_that_is_set_to_raise_does_so_on_every_rank(tmp_path):
+    assert ranks.run(2, warned_as_errors, tmp_path) == [None, None]
+
+
+class Holder:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def saves_objects_that_differ(folder):
+    model, rank = DistributedDataParallel(nn.Linear(2, 2)), dist.get_rank()
+    objects = {"ema": Holder(weight=torch.ones(2), mean=torch.full((2,), rank + 3.0)), "position": Holder(at=rank + 5)}
+    with dg.Checkpoints(folder, dg.Catalog.of(model), model, state=objects) as run:
+        run.save(1)
+
+
+def test_on_another_number_of_ranks_an_average_is_the_lowest_ranks_and_a_position_stays(tmp_path):
+    ranks.run(2, saves_objects_that_differ, tmp_path)
+    model, objects = nn.Linear(2, 2), {"ema": Holder(), "position": Holder(at=0)}
+    with pytest.warns(dg.DistgroupsWarning) as said:
+        dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state=objects).resume()
+    assert {key: value.tolist() for key, value in objects["ema"].state.items()} == {"weight": [1, 1], "mean": [3, 3]}
+    assert objects["position"].state == {"at": 0}
+    assert "state['ema'] differ between ranks" in str(said[0].message)
+
+
+def half_frozen():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
+    return dg.Catalog.of(model), model, torch.optim.Adagrad(model.parameters())
+
+
+def test_trainable_only_keeps_a_layer_that_was_trained_and_is_frozen_again(tmp_path):
+    catalog, model, optimizer = half_frozen()
+    with dg.Checkpoints(tmp_path, catalog, model, optimizer, trainable_only=True, keep=1) as run:
+        run.save(1)
+        model[0].requires_grad_(True)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        model[0].requires_grad_(False)
+        run.save(2)
+    for step in (3, 4):  # each restart begins with it frozen
+        _, fresh, _ = half_frozen()
+        assert not torch.equal(fresh[0].weight, model[0].weight)
+        with warnings_as("ignore"), dg.Checkpoints(tmp_path, catalog, fresh, trainable_only=True, keep=1) as run:
+            run.resume(strict=False)
+            run.save(step)
+        assert torch.equal(fresh[0].weight, model[0].weight)
+    assert dg.load(catalog, fresh, tmp_path) == dg.LoadResult(extra={"step": 4})
+    assert "2.weight" not in json.loads(Path(run.path(), "manifest.json").read_text())["model"]["digests"]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import distgroups as dg
 from distgroups.backends.libraries.torch_internals import open_ranks
-from distgroups.checkpoint.saving import file_owners
+from distgroups.checkpoint.saving import file_writer
 from distgroups.checkpoint.storage import flushing
 from distgroups.ranks import exchange, rounds, waiting
 from distgroups.ranks.collectives import Ranks
@@ -172,7 +172,7 @@ def save_with_a_slow_rank(folder, trouble):
     job = Job("fsdp2")
     dg.verify(job.plan)
     if dist.get_rank() == 1 and trouble == "stuck":
-        file_owners.host_memory = slowly(file_owners.host_memory, 1000)
+        file_writer.host_memory = slowly(file_writer.host_memory, 1000)
         threading.Timer(3.5, os._exit, [1]).start()
     if dist.get_rank() == 1 and trouble == "slow flushes":
         flushing._FLUSH_BYTES = 1

@@ -79,19 +79,35 @@ def is_pretrained_model(module: Any) -> bool:
     return isinstance(module, imported_class("transformers.modeling_utils", "PreTrainedModel"))
 
 
+_LAST_CONFIG_FILES: dict[str, dict[str, str]] = {}  # by the settings that they were made of
+
+
 @reads("transformers")
 def config_files(live: LiveModel, dtype: torch.dtype | None) -> dict[str, str]:
     """The files beside the weights that `from_pretrained` reads. Empty for a model that is not transformers'."""
     model = live.root.module
     if not is_pretrained_model(model):
         return {}
-    config = copy.deepcopy(model.config)
-    config.architectures = [live.root.cls.__name__]
-    config.dtype = dtype
-    files = {"config.json": config.to_json_string()}
-    if model.can_generate() and model.generation_config is not None:
-        files["generation_config.json"] = model.generation_config.to_json_string()
-    return files
+    generation_config = model.generation_config if model.can_generate() else None
+    # Making the texts takes milliseconds, and a run asks at every save.
+    settings = repr([live.root.cls, dtype, _settings_of(model.config), _settings_of(generation_config)])
+    if settings not in _LAST_CONFIG_FILES:
+        config = copy.deepcopy(model.config)
+        config.architectures = [live.root.cls.__name__]
+        config.dtype = dtype
+        files = {"config.json": config.to_json_string()}
+        if generation_config is not None:
+            files["generation_config.json"] = generation_config.to_json_string()
+        _LAST_CONFIG_FILES.clear()
+        _LAST_CONFIG_FILES[settings] = files
+    return _LAST_CONFIG_FILES[settings]
+
+
+def _settings_of(config: Any) -> Any:
+    """A config's own `repr` is as slow as its text."""
+    if not hasattr(config, "to_json_string"):
+        return config
+    return [type(config), {name: _settings_of(value) for name, value in vars(config).items()}]
 
 
 # transformers' conversions between a model's tensors and those that `save_pretrained` writes.

@@ -35,10 +35,9 @@ class Spread(NamedTuple):
         """Of a whole tensor on each of `ranks`, whose gradients a wrapper reduces over `process_group`."""
         return cls(ranks, ranks, (ranks,), (process_group,), (process_group,))
 
-    @property
-    def is_kept_equal(self) -> bool:
-        """Whether a wrapper keeps all of `replicas` equal, so that a difference among them can only be drift."""
-        return bool(self.process_groups) and self.replicas is not None and _is_subset(self.replicas, self.holders)
+    def keeps_equal(self, ranks: frozenset[int]) -> bool:
+        """Whether a wrapper keeps these replicas equal, so that a difference among them can only be drift."""
+        return bool(self.process_groups) and _is_subset(ranks, self.holders)
 
 
 def only_this_rank() -> frozenset[int]:

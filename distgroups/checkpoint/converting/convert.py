@@ -70,12 +70,13 @@ def _warn_of_unknown_class(optimizer: SavedOptimizer, title: str) -> None:
 def _conversion_of(checkpoint: Checkpoint) -> Conversion:
     assert checkpoint.manifest is not None
     manifest = checkpoint.manifest
-    description = Description.model_validate(manifest.described() | {"subgroup": None})
+    description = Description.model_validate(manifest.described() | {"subgroup": None, "own_keys": []})
     files = dict(checkpoint.side_files)
     if frameworks.TRAINER_STATE in files and manifest.optimizer is not None:
         files |= frameworks.placeholder_files()
     state = {} if checkpoint.optimizer_state is None else checkpoint.optimizer_state.tensors
-    unread = [*checkpoint.unread, *(["each rank's own buffers and extra state"] if manifest.own_files else [])]
+    has_own = manifest.own_files or manifest.own_keys
+    unread = [*checkpoint.unread, *(["what each rank had for itself"] if has_own else [])]
     saved_digests = manifest.digests | manifest.optimizer_digests
     return Conversion(
         checkpoint.written_by, description, saved_digests, checkpoint.weights.tensors, state, files, unread

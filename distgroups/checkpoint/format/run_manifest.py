@@ -113,6 +113,7 @@ class OwnRecord(Record):
     objects: dict[str, object]  # as `format.values` encodes them
     # Encoded, by a model's prefix and a name: its weights and module values that differ from the lowest rank's.
     copies: dict[str, object] = Field(default_factory=dict)
+    regions: dict[str, list[list[int]]] = Field(default_factory=dict)  # frame, offsets and sizes, of pieces among those
     buffers: dict[str, str] = Field(default_factory=dict)  # version 2 has these in place of `copies`, with their keys
     digests: dict[str, str]  # of the tensors that those refer to
     on_device: list[str]  # the keys of the objects' tensors that were on an accelerator

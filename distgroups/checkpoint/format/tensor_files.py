@@ -72,7 +72,7 @@ class _HeaderEntry(pydantic.BaseModel):
 _HEADER_ENTRIES = pydantic.TypeAdapter(dict[str, _HeaderEntry])
 
 
-def require_storable(specs: Mapping[str, TensorSpec]) -> None:
+def require_known_dtypes(specs: Mapping[str, TensorSpec]) -> None:
     for key, spec in specs.items():
         if spec.dtype not in DTYPE_CODES:
             raise CheckpointError(f"{key} is {spec.dtype}, which safetensors cannot store. Cast it first.")

@@ -20,15 +20,16 @@ from distgroups.checkpoint.loading import group_options, module_values
 from distgroups.checkpoint.loading.checks import check_values
 from distgroups.checkpoint.loading.join import join_plans
 from distgroups.checkpoint.loading.optimizer_restore import restore_state
+from distgroups.checkpoint.loading.own_copies import with_own_copies
 from distgroups.checkpoint.loading.plan import (
     Destination,
     LoadPlan,
     plan_weights,
     with_optimizer,
-    with_own_copies,
     with_schedulers,
 )
 from distgroups.checkpoint.state.job import Job
+from distgroups.checkpoint.state.trained import remember_trained
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
 from distgroups.checkpoint.stored.source import Source
@@ -181,13 +182,17 @@ def apply_load(plan: LoadPlan, ranks: Ranks) -> LoadResult:
     state, view, _ = plan.destination
     if plan.value_names:
         _try_values(plan, ranks)
+    ignored_values = []
     with ranks.fail_together(long_running=True):
         _apply(plan, ranks)
-        outcome = module_values.ask_modules(plan.values, state, view)
+        if plan.value_names:
+            answers = module_values.ask_modules(plan.values, state, view)
+            ignored_values = answers.changed + answers.not_taken
     state.live.gather_again(frozenset(ranks.members))
     result = _result(plan)
-    if ranks.is_first:
-        _warn_of_surprises(plan, result, outcome.changed + outcome.not_taken, ranks)
+    with ranks.fail_together():  # a warning may be set to raise
+        if ranks.is_first:
+            _warn_of_surprises(plan, result, ignored_values)
     return result
 
 
@@ -198,8 +203,9 @@ def _try_values(plan: LoadPlan, ranks: Ranks) -> None:
     """
     state, view, _ = plan.destination
     with module_values.undone_on_error(plan.values), ranks.fail_together(long_running=True):
-        module_values.restore_values(plan.values)
-        not_taken = module_values.ask_modules(plan.values, state, view).not_taken if plan.values.late else []
+        module_values.give_values(plan.values)
+        answers = module_values.ask_modules(plan.values, state, view)
+        not_taken = [key for key in answers.not_taken if key in plan.values.late]
         if not_taken and plan.is_strict:
             raise CheckpointError(
                 f"The names in {plan.checkpoint.title} do not fit the model:"
@@ -211,24 +217,12 @@ def _try_values(plan: LoadPlan, ranks: Ranks) -> None:
 def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     """Nothing that can be foreseen fails from here on."""
     plan.destination.state.live.free_gathered()
-    total = sum(one.target.data.nbytes for one in plan.copies) + sum(one.stored.nbytes for one in plan.state_reads)
-    progress = Progress(f"loading {plan.checkpoint.title}", total, ranks.is_first)
-
-    def read_into(source: Source, key: str, target: Piece) -> None:
-        source.read_into(key, target)
-        progress.advance(target.data.nbytes)
-
-    for copy in plan.copies:
-        read_into(copy.source, copy.key, copy.target)
-    fields_by_name = {}
-    if plan.optimizer is not None and plan.checkpoint.optimizer_state is not None:
-        fields_by_name = restore_state(plan.optimizer, functools.partial(read_into, plan.checkpoint.optimizer_state))
-    for replacement in plan.replacements:
-        buffer = replacement.source.read(replacement.key).to(replacement.refs[0].tensor)
-        for ref in replacement.refs:
-            setattr(ref.module, ref.attribute, buffer)
-    module_values.restore_values(plan.values)
+    fields_by_name = _copy_tensors(plan, ranks)
+    module_values.give_values(plan.values)
     _mark_as_initialized(plan)
+    if plan.checkpoint.manifest is not None and plan.checkpoint.manifest.trainable_only:
+        weights = plan.destination.state.weights
+        remember_trained(weights[name].refs[0] for name in plan.match.keys if name in weights)
 
     for schedule_update in plan.schedule_updates:
         schedule_update.apply()
@@ -236,10 +230,35 @@ def _apply(plan: LoadPlan, ranks: Ranks) -> None:
         group_update.apply()
     for schedule_update in plan.schedule_updates:
         schedule_update.report_current_rates()
-    for additions_update in (
-        () if plan.optimizer is None else plan.optimizer.additions
-    ):  # last, as it replaces the groups
+    for additions_update in plan.additions:  # last, as it replaces the groups
         additions_update.apply(fields_by_name)
+
+
+def _copy_tensors(plan: LoadPlan, ranks: Ranks) -> dict[str, dict[str, Any]]:
+    """Returns each parameter's new optimizer state, by name."""
+    total = sum(one.target.data.nbytes for one in plan.copies) + sum(one.stored.nbytes for one in plan.state_reads)
+    progress = Progress(f"loading {plan.checkpoint.title}", total, ranks.is_first)
+
+    def read_into(source: Source, key: str, target: Piece) -> None:
+        source.read_into(key, target)
+        progress.advance(target.data.nbytes)
+
+    def read_state(saved: Source, key: str, target: Piece) -> None:
+        own = plan.own_state.get(key)
+        if own is not None and own.region == target.region:
+            read_into(own.source, key, Piece.whole(target.data))
+        else:
+            read_into(saved, key, target)
+
+    for copy in plan.copies:
+        read_into(copy.source, copy.key, copy.target)
+    for replacement in plan.replacements:
+        buffer = replacement.source.read(replacement.key).to(replacement.refs[0].tensor)
+        for ref in replacement.refs:
+            setattr(ref.module, ref.attribute, buffer)
+    if plan.optimizer is None or plan.checkpoint.optimizer_state is None:
+        return {}
+    return restore_state(plan.optimizer, functools.partial(read_state, plan.checkpoint.optimizer_state))
 
 
 def _mark_as_initialized(plan: LoadPlan) -> None:
@@ -264,7 +283,7 @@ def _result(plan: LoadPlan) -> LoadResult:
     )
 
 
-def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[str], ranks: Ranks) -> None:
+def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[str]) -> None:
     if ignored_values:
         warn(
             f"After loading {plan.checkpoint.title}, the model's state dict has other values of "
@@ -274,7 +293,7 @@ def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[
     left_as_they_were = module_values.missing_beside(plan.values, plan.match.keys)
     if left_as_they_were:
         warn(f"{plan.checkpoint.title} lacks {name_list(left_as_they_were)}, so they stay as they were.")
-    for update in () if plan.optimizer is None else plan.optimizer.additions:
+    for update in plan.additions:
         if update.is_missing:
             warn(f"{plan.checkpoint.title} lacks what the state_dict() of {update.title} adds, so that starts afresh.")
     manifest = plan.checkpoint.manifest
@@ -282,11 +301,6 @@ def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[
         warn(
             f"{plan.checkpoint.title} was saved with a scheduler, and load was given none. "
             "Pass scheduler=, or the schedule starts again from step 0."
-        )
-    if manifest is not None and manifest.own_files and len(manifest.own_files) != ranks.size:
-        warn(
-            f"{plan.checkpoint.title} was saved by {len(manifest.own_files)} ranks, which had buffers or extra state "
-            "of their own. On another number of ranks, all get the lowest rank's."
         )
     if result.options:
         warn(

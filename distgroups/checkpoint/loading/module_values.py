@@ -22,6 +22,7 @@ from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.own_files import StoredValue
 from distgroups.checkpoint.stored.source import Source
 from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import Replicas
 from distgroups.sharding.pieces import as_bytes
 
 
@@ -30,6 +31,7 @@ class ValuesPlan(NamedTuple):
 
     places: dict[str, ModuleValue]  # with the values that they have now
     saved: dict[str, StoredValue]  # for some of `places`
+    replicas: dict[str, Replicas]  # the ranks that read each of those too
     late: list[str]  # those of `saved` that their modules do not list yet, and may take
     missing: list[str]
     unexpected: list[str]  # that no rank has a place for
@@ -49,7 +51,7 @@ def plan_values(
     # Another writer's key may be anything, which only an unset buffer of its name is known to take.
     late = {key: place for key, place in late.items() if place.is_buffer or key in checkpoint.module_values}
     places |= late
-    late_on_any_rank = {key for keys in view.collect(list(late), ranks) for key in keys}
+    late_on_any_rank = view.find_replicas(list(late), ranks)
 
     left_out = set() if checkpoint.manifest is None else set(checkpoint.manifest.entries_left_out)
     if checkpoint.is_adapter or checkpoint.left_out:
@@ -64,6 +66,7 @@ def plan_values(
     return ValuesPlan(
         places=places,
         saved=saved,
+        replicas={key: late_on_any_rank[key] if key in late else view.replicas(key) for key in saved},
         late=list(late),
         missing=[key for key in places if key not in stored and key not in left_out],
         unexpected=[key for key in unlisted if key not in late_on_any_rank],
@@ -104,7 +107,7 @@ def missing_beside(plan: ValuesPlan, loaded_names: Iterable[str]) -> list[str]:
     return [key for key in plan.missing if key.removesuffix(plan.places[key].local_key) in prefixes]
 
 
-def restore_values(plan: ValuesPlan) -> None:
+def give_values(plan: ValuesPlan) -> None:
     _give_to_modules(plan, plan.saved)
 
 
@@ -155,20 +158,18 @@ def _encode_storable(places: Mapping[str, ModuleValue]) -> dict[str, EncodedValu
     return encoded
 
 
-class Outcome(NamedTuple):
+class Answers(NamedTuple):
     not_taken: list[str]  # the modules do not list them
     changed: list[str]  # they list them with other values than they were given
 
 
-def ask_modules(plan: ValuesPlan, state: State, view: GlobalView) -> Outcome:
+def ask_modules(plan: ValuesPlan, state: State, view: GlobalView) -> Answers:
     """What has become of the values that were given. Every rank must ask, since a state dict may be collective."""
     given = {key: stored for key, stored in plan.saved.items() if not plan.places[key].is_buffer}
-    if not given:
-        return Outcome([], [])
     listed = {view.name(key): value for key, value in module_state.module_values(state.live).items()}
     now = _encode_storable({key: listed[key] for key in given if key in listed})
     registered = {key for key in given if module_state.has_buffer(plan.places[key])}
-    return Outcome(
+    return Answers(
         not_taken=[key for key in given if key not in listed and key not in registered],
         changed=[key for key in given if key in listed and not (key in now and _is_alike(now[key], given[key]))],
     )

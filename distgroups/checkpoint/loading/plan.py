@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,16 +16,18 @@ from distgroups.checkpoint.huggingface import peft_format, pretrained
 from distgroups.checkpoint.huggingface.keys import KeyMatch, match_keys
 from distgroups.checkpoint.loading import fit, group_options
 from distgroups.checkpoint.loading.group_options import GroupUpdate, Winner
-from distgroups.checkpoint.loading.module_values import ValuesPlan, plan_values, with_own_values
+from distgroups.checkpoint.loading.module_values import ValuesPlan, plan_values
 from distgroups.checkpoint.loading.optimizer_restore import StatePlan, plan_state
 from distgroups.checkpoint.loading.schedule_restore import ScheduleUpdate, plan_schedules
 from distgroups.checkpoint.split.global_view import GlobalView
 from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.inventory import refuse_opaque
 from distgroups.checkpoint.state.job import Job, State, describe, with_masters
+from distgroups.checkpoint.state.optimizer_additions import AdditionsUpdate
 from distgroups.checkpoint.state.optimizer_state import MASTER, state_key
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.digests import StoredRegion
+from distgroups.checkpoint.stored.own_files import StoredValue
 from distgroups.checkpoint.stored.source import Source
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.sets import Replicas
@@ -98,10 +100,15 @@ class LoadPlan:
     state_reads: list[ReadItem] = field(default_factory=list)
     group_updates: list[GroupUpdate] = field(default_factory=list)
     option_notes: list[str] = field(default_factory=list)
+    own_state: dict[str, StoredValue] = field(default_factory=dict)  # this rank's own optimizer tensors, by key
 
     @property
     def reads(self) -> list[ReadItem]:
         return self.weight_reads + self.state_reads
+
+    @property
+    def additions(self) -> Sequence[AdditionsUpdate]:
+        return [] if self.optimizer is None else self.optimizer.additions
 
     @property
     def saved_names(self) -> dict[str, str]:
@@ -148,7 +155,7 @@ def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool,
     digests = checkpoint.saved_digests
     for name, saved in values_plan.saved.items():
         for key in values.tensor_keys(saved.data):
-            reads[key] = ReadItem(StoredRegion.whole(source, key), view.replicas(name), digests.get(key), name)
+            reads[key] = ReadItem(StoredRegion.whole(source, key), values_plan.replicas[name], digests.get(key), name)
     copies = []
     targets = destination.targets()
     for name, keys in own.items():
@@ -170,27 +177,6 @@ def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool,
         missing_values=values_plan.missing,
         is_strict=bool(strict),
     )
-
-
-def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
-    """On as many ranks as saved it, what this rank had for itself goes over the lowest rank's."""
-    own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
-    if not own:
-        return plan
-    weights, targets = plan.destination.state.weights, plan.destination.targets()
-    copies, replacements = list(plan.copies), list(plan.replacements)
-    replaced = {replacement.key for replacement in replacements}
-    for name, key in plan.saved_names.items():
-        if key not in own or name not in weights:
-            continue
-        source = own[key].source
-        if key in replaced or source.specs[key].shape != weights[name].shape:
-            replacements.append(BufferReplacement(weights[name].refs, source, key))
-        else:
-            copies += [CopyItem(source, key, target) for target in targets[name]]
-    own_values = {key: stored for key, stored in own.items() if key not in weights}
-    values_plan = with_own_values(plan.values, own_values, plan.destination.state, plan.destination.view)
-    return replace(plan, copies=copies, replacements=replacements, values=values_plan)
 
 
 def with_schedulers(plan: LoadPlan, restores_options: bool) -> LoadPlan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Iterable, Mapping
@@ -95,7 +94,7 @@ class Checkpoints:
         self._first_save_id: str | None = None
         self._run_id: str | None = None
         self._is_known_to_resume = False
-        self._last_saved_step: int | None = None  # until training may have changed the state
+        self._step_saved_since_training: int | None = None
         self._last_extra: Any = None  # encoded
 
     def __enter__(self) -> Checkpoints:
@@ -128,12 +127,13 @@ class Checkpoints:
             for step in range(run.resume(), total):
                 train_one_step()
         """
-        self.wait()
+        self._join()
         ranks = self._open_ranks("resume")
         with ranks.fail_at_next_collective():
+            self._give_notes()
             step = None if step is None else _as_step(step)
         ranks.require_same([step, bool(strict), list(self._objects.models)])
-        self._last_saved_step = None
+        self._step_saved_since_training = None
         folder = resume_newest(
             self._retention, ResumeOptions(step, strict, options), self._job, self._layout, self._objects, ranks
         )
@@ -156,12 +156,13 @@ class Checkpoints:
         Example:
             run.save(step + 1, extra={"loss": loss.item()})
         """
-        self.wait()
+        self._join()
         ranks = self._open_ranks("save")
         with ranks.fail_at_next_collective():
+            self._give_notes()
             step = _as_step(step)
             extra_data.require_storable(extra or {})
-            extra = {**copy.deepcopy(extra or {}), "step": step}
+            extra = values.decode(values.encode({**(extra or {}), "step": step}))  # a copy, on the host
         if self._first_save_id is None:
             with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
                 if ranks.is_first:
@@ -178,7 +179,7 @@ class Checkpoints:
             writer.write()
             self._require_resumable(writer, ranks)
             self._in_flight = BackgroundSave([writer.remove_outdated])
-        self._last_saved_step, self._last_extra = step, values.encode(extra)
+        self._step_saved_since_training, self._last_extra = step, values.encode(extra)
 
     def spare(self, steps: Iterable[int]) -> None:
         """Have `keep` leave these steps alone, in place of those that it spared before. The first rank's count.
@@ -209,13 +210,14 @@ class Checkpoints:
         ranks = self._open_ranks("save")
         signalled_ranks, failed_ranks = ranks.all_reduce_sum([is_signalled, has_failed], self._objects.device)
         if not signalled_ranks and not failed_ranks:
-            self._last_saved_step = None
+            self._step_saved_since_training = None
             return False
-        self.wait()
+        self._join()
         with ranks.fail_at_next_collective():
+            self._give_notes()
             extra_data.require_storable(extra or {})
             has_new_extra = extra is not None and values.encode({**extra, "step": step}) != self._last_extra
-        if ranks.broadcast(has_new_extra) or step != self._last_saved_step:
+        if ranks.broadcast(has_new_extra) or step != self._step_saved_since_training:
             self.save(step, extra)
             self.wait()
         self._signals.is_answered = True
@@ -228,16 +230,8 @@ class Checkpoints:
             run.save(step)
             run.wait()  # the checkpoint is whole
         """
-        in_flight = self._in_flight
-        if in_flight is None:
-            return
-        in_flight.join()
-        self._in_flight = None
-        if in_flight.error is not None:
-            self._last_saved_step = None
-            raise in_flight.error
-        while self._retention.notes:
-            warn(self._retention.notes.pop(0))
+        self._join()
+        self._give_notes()
 
     def steps(self) -> list[int]:
         """Those of the whole checkpoints, oldest first. It does not wait, and one rank may call it alone.
@@ -260,6 +254,21 @@ class Checkpoints:
             of_step = "" if step is None else f" of step {step}"
             raise CheckpointError(f"{self._root.path()} has no whole checkpoint{of_step}.")
         return folder.storage.path()
+
+    def _join(self) -> None:
+        in_flight = self._in_flight
+        if in_flight is None:
+            return
+        in_flight.join()
+        self._in_flight = None
+        if in_flight.error is not None:
+            self._step_saved_since_training = None
+            raise in_flight.error
+
+    def _give_notes(self) -> None:
+        """Only the first rank has any, and a warning may be set to raise."""
+        while self._retention.notes:
+            warn(self._retention.notes.pop(0))
 
     def _sound_folders(self) -> list[StepFolder]:
         """Those in which no resume has found damage."""

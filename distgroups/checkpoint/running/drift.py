@@ -46,7 +46,8 @@ def take_sample(replicated: Replicated) -> Sample:
         Copy(f"{dtype} {device.type}", replicas, found.checksum)
         for (replicas, dtype, device), found in zip(parts, scans, strict=True)
     ]
-    return Sample(hash_copies(sampled), hash_copies(_copies(replicated.unguarded)), any(one.has_nan for one in scans))
+    unguarded = [*_copies(replicated.unguarded), *(copy._replace(key=f"{copy.key}/") for copy in replicated.numbers)]
+    return Sample(hash_copies(sampled), hash_copies(unguarded), any(one.has_nan for one in scans))
 
 
 def _copies(pieces: Mapping[str, Piece]) -> Iterable[Copy]:

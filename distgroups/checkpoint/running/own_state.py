@@ -35,6 +35,7 @@ class OwnState:
         self._objects = objects
         self._stored: dict[str, _Stored] = {}
         self._sharded: dict[str, dict[str, torch.Tensor]] = {}  # by object and key, the live DTensors
+        self.from_lowest_rank: list[str] = []  # the objects that differed between the ranks that saved
         self.has_same_ranks = len(files.manifest.files) == ranks.size
         with ranks.fail_at_next_collective(long_running=True):
             self._read(ranks)
@@ -50,10 +51,10 @@ class OwnState:
         return list(self._stored)
 
     def apply(self) -> None:
-        whole = self._files.source("")
+        stored_whole = self._files.source("")
         for name, kept in self._objects.by_name.items():
             if name in self._stored:
-                self._give(name, kept, whole)
+                self._give(name, kept, stored_whole)
 
     def _read(self, ranks: Ranks) -> None:
         files = self._files
@@ -61,10 +62,15 @@ class OwnState:
             name for name, kept in self._objects.by_name.items() if self.has_same_ranks or not kept.is_bound_to_ranks
         }
         alike = names.intersection(files.manifest.alike)
-        if alike:
-            self._take(files.own_file(files.first_file_here()), alike)
         if self.has_same_ranks:
             self._take(files.own_file(ranks.members.index(ranks.rank)), names - alike)
+        elif names - alike:
+            # An EMA must not be lost because its BatchNorm statistics differ. A position or a seed is one rank's.
+            first = files.own_file(files.first_file_here())
+            self.from_lowest_rank = [name for name in sorted(names - alike) if _has_weights(first, name)]
+            self._take(first, set(self.from_lowest_rank))
+        if alike:
+            self._take(files.own_file(files.first_file_here()), alike)
 
     def _take(self, own: OwnFile, names: set[str]) -> None:
         for name, value in own.record.objects.items():
@@ -78,9 +84,9 @@ class OwnState:
         keys = [key for key in values.tensor_keys(self._stored[name].value) if key.startswith(SHARDED)]
         if not keys:
             return []
-        whole = self._files.source("")
+        stored_whole = self._files.source("")
         live = sharded_tensors(name, self._objects.by_name[name].target.state_dict())
-        unplaced = [key for key in keys if key not in live or tuple(live[key].shape) != whole.specs[key].shape]
+        unplaced = [key for key in keys if key not in live or tuple(live[key].shape) != stored_whole.specs[key].shape]
         if unplaced:
             raise CheckpointError(
                 f"{name_list(key.removeprefix(SHARDED) for key in unplaced)} were saved as DTensors, and the object "
@@ -89,19 +95,21 @@ class OwnState:
         self._sharded[name] = {key: live[key] for key in keys}
         pieces = pieces_of(self._sharded[name])
         counted = {key: piece for key, piece in pieces.items() if ranks.is_first_replica(piece.replicas)}
-        checksums = stored_checksums([StoredRegion(whole, key, piece.region) for key, piece in pieces.items()], LATEST)
+        checksums = stored_checksums(
+            [StoredRegion(stored_whole, key, piece.region) for key, piece in pieces.items()], LATEST
+        )
         return [
-            Contribution(key, whole.specs[key], checksum, piece.region.numel)
+            Contribution(key, stored_whole.specs[key], checksum, piece.region.numel)
             if key in counted
-            else Contribution(key, whole.specs[key])
+            else Contribution(key, stored_whole.specs[key])
             for (key, piece), checksum in zip(pieces.items(), checksums, strict=True)
         ]
 
-    def _give(self, name: str, kept: Kept, whole: Source) -> None:
+    def _give(self, name: str, kept: Kept, stored_whole: Source) -> None:
         stored = self._stored[name]
         tensors = {key: torch.empty_like(tensor.detach()) for key, tensor in self._sharded.get(name, {}).items()}
         for key, piece in pieces_of(tensors).items():
-            whole.read_into(key, piece)
+            stored_whole.read_into(key, piece)
         on_device = set(stored.on_device)
         for key in set(values.tensor_keys(stored.value)) - tensors.keys():
             tensors[key] = stored.file.read(key).to(self._objects.device if key in on_device else None)
@@ -113,3 +121,8 @@ class OwnState:
                 f"{name} refuses its state from {self._files.title}: {error!r}. Build it as it was when it was saved, "
                 "or give it another name to start it afresh."
             ) from error
+
+
+def _has_weights(own: OwnFile, name: str) -> bool:
+    keys = values.tensor_keys(own.record.objects.get(name))
+    return any(key not in own.source.specs or own.source.specs[key].dtype.is_floating_point for key in keys)

@@ -22,7 +22,7 @@ from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece, Region
 
 
-def require_digests(folder: StepFolder, ranks: Ranks) -> None:
+def read_back(folder: StepFolder, ranks: Ranks) -> None:
     """Collective. Raises `DamagedCheckpointError`. A file on a disk that its rank does not see is left out."""
     checksums = []  # for each region of each file: the numbers of both, and the checksums of its tensors in base64
     with ranks.fail_at_next_collective(long_running=True), explained("read", folder.storage):

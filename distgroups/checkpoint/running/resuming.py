@@ -14,7 +14,7 @@ from distgroups.checkpoint.loading.load import apply_load, check_load
 from distgroups.checkpoint.loading.plan import LoadPlan
 from distgroups.checkpoint.running.other_checkpoints import refuse_other_checkpoints
 from distgroups.checkpoint.running.own_state import OwnState
-from distgroups.checkpoint.running.read_back import require_digests
+from distgroups.checkpoint.running.read_back import read_back
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.state.objects import RunObjects, title_of
@@ -64,7 +64,7 @@ def newest_extra(root: Storage, ranks: Ranks) -> dict[str, Any] | None:
     """Collective. The `extra` of the newest that passes its digests, for a framework that has no model yet."""
 
     def check(folder: StepFolder) -> dict[str, Any]:
-        require_digests(folder, ranks)
+        read_back(folder, ranks)
         return folder.manifest.model.extra
 
     return _newest_to_pass(check, root, None, set(), ranks)
@@ -159,9 +159,11 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         """Those that are not in `state=`, but for any whose state was empty, as that of most Lightning callbacks is."""
         files = self._files
         unclaimed = [name for name in files.manifest.users_objects if name not in self._objects.by_name]
-        alike = files.own_file(files.first_file_here()).record.objects if unclaimed else {}
+        first_files_objects = files.own_file(files.first_file_here()).record.objects if unclaimed else {}
         empty = values.encode({})
-        return [name for name in unclaimed if name not in files.manifest.alike or alike.get(name) != empty]
+        return [
+            name for name in unclaimed if name not in files.manifest.alike or first_files_objects.get(name) != empty
+        ]
 
     def dropped_state(self) -> list[str]:
         """Collective. What is saved and that no rank would take, each with its remedy."""
@@ -201,6 +203,8 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
             warn(f"{title} has no state for {name_list(new)}, so that starts afresh.")
         if dropped:
             warn(f"With strict=False, this state of {title} is dropped:{bullets(dropped).rstrip()}")
+        if self._own.from_lowest_rank:
+            warn(f"In {title}, {listing(self._own.from_lowest_rank)} differ between ranks. All get the lowest rank's.")
         if not self._own.has_same_ranks:
             lost = [name for name in self._objects.by_name if name in saved and name not in self._own.restored]
             warn(

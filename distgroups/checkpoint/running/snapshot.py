@@ -10,7 +10,6 @@ import torch
 
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
-from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.running.disks import Disk, find_disk
@@ -26,6 +25,7 @@ from distgroups.checkpoint.storage.interface import Storage
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value
 from distgroups.sharding.layout import Layout
+from distgroups.sharding.pieces import Piece
 
 
 class RankPart(NamedTuple):
@@ -35,10 +35,36 @@ class RankPart(NamedTuple):
     objects: dict[str, EncodedObject]
     sharded: dict[str, TensorSpec]  # the DTensors in the objects
     sharded_pieces: dict[str, PlacedPiece]
+    configs: dict[str, str]  # their texts, on the first rank of a disk
 
     @property
     def pieces(self) -> dict[str, PlacedPiece]:
         return {key: one for model in self.models.values() for key, one in model.pieces.items()} | self.sharded_pieces
+
+    @property
+    def own_tensors(self) -> list[torch.Tensor]:
+        in_copies = [copy.tensors for model in self.models.values() for copy in model.own_copies.values()]
+        in_objects = [encoded.tensors for encoded in self.objects.values()]
+        return [tensor for tensors in in_copies + in_objects for tensor in tensors.values()]
+
+    def with_tensors(self, copies: Mapping[int, torch.Tensor]) -> RankPart:
+        """The same, with a copy in place of each tensor, by its id."""
+
+        def pieces(placed: Mapping[str, PlacedPiece]) -> dict[str, PlacedPiece]:
+            return {
+                key: PlacedPiece(Piece(piece.region, copies[id(piece.data)], piece.replicas), counts)
+                for key, (piece, counts) in placed.items()
+            }
+
+        def tensors(live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {key: copies[id(tensor)] for key, tensor in live.items()}
+
+        models = {}
+        for prefix, model in self.models.items():
+            own = {name: copy._replace(tensors=tensors(copy.tensors)) for name, copy in model.own_copies.items()}
+            models[prefix] = model._replace(pieces=pieces(model.pieces), own_copies=own)
+        objects = {name: one._replace(tensors=tensors(one.tensors), sharded={}) for name, one in self.objects.items()}
+        return self._replace(models=models, objects=objects, sharded_pieces=pieces(self.sharded_pieces))
 
 
 class Snapshot(NamedTuple):
@@ -47,14 +73,8 @@ class Snapshot(NamedTuple):
     step: int
     save_id: str
     disk: Disk
-    configs: dict[str, str]
     model_names: dict[str, str]  # for the prefix of each further model, its name in `state=`
     part: RankPart
-
-
-class _Outcome(NamedTuple):
-    save_id: str
-    drifts: list[Drift] | None  # one for each model. None if some rank's state is not as was agreed.
 
 
 class Snapshots:
@@ -64,13 +84,10 @@ class Snapshots:
         self._objects = objects
         self._root = root
         self._model_names = {model_prefix(name): name for name in objects.models}
-        self._models = {WEIGHTS: RunModel(job, WEIGHTS, layout, trainable_only, is_trained=True)}
+        self._models = {WEIGHTS: RunModel(job, WEIGHTS, layout, trainable_only)}
         for prefix, name in self._model_names.items():
-            self._models[prefix] = RunModel(
-                objects.models[name], prefix, layout, trainable_only=False, is_trained=False
-            )
+            self._models[prefix] = RunModel(objects.models[name], prefix, layout, trainable_only=False)
         self._disk: Disk | None = None
-        self._configs: dict[str, str] = {}
         # Apart, so that the large one stays when an object's state grows.
         self._piece_buffer = HostBuffer()
         self._own_buffer = HostBuffer()
@@ -91,13 +108,15 @@ class Snapshots:
             wholes = self._as_agreed(states, disk, ranks)
             if wholes is not None:
                 samples = [model.sample(wholes[prefix], ranks) for prefix, model in self._models.items()]
-                models = {prefix: model.part(wholes[prefix], {}, disk, ranks) for prefix, model in self._models.items()}
-                part = self._copy(models, objects, disk, ranks)
-        outcome = _Outcome(*ranks.reduce([step, list(self._models), samples], _decide))
-        drifts = [Drift(*fields) for fields in outcome.drifts or ()]
-        if part is None or drifts != [model.drift for model in self._models.values()]:
-            part = self._agree_and_copy(states, objects, disk, ranks)
-        return Snapshot(step, outcome.save_id, disk, self._configs, self._model_names, part)
+                part = self._copy(wholes, {}, objects, disk, ranks)
+        save_id, drifts = ranks.reduce([step, list(self._models), samples], _decide)
+        last_drifts = [model.drift for model in self._models.values()]
+        if part is None or drifts is None or [Drift(*fields) for fields in drifts] != last_drifts:
+            wholes = {prefix: model.agree(states[prefix], ranks) for prefix, model in self._models.items()}
+            fetched = {prefix: model.fetch(wholes[prefix], disk, ranks) for prefix, model in self._models.items()}
+            with ranks.fail_together():
+                part = self._copy(wholes, fetched, objects, disk, ranks)
+        return Snapshot(step, save_id, disk, self._model_names, part)
 
     def _as_agreed(self, states: Mapping[str, State], disk: Disk, ranks: Ranks) -> dict[str, WholeState] | None:
         wholes = {}
@@ -108,58 +127,33 @@ class Snapshots:
             wholes[prefix] = whole
         return wholes
 
-    def _agree_and_copy(
-        self, states: Mapping[str, State], objects: dict[str, EncodedObject], disk: Disk, ranks: Ranks
-    ) -> RankPart:
-        wholes = {prefix: model.agree(states[prefix], ranks) for prefix, model in self._models.items()}
-        fetched = {prefix: model.fetch(wholes[prefix], disk, ranks) for prefix, model in self._models.items()}
-        with ranks.fail_together():
-            models = {
-                prefix: model.part(wholes[prefix], fetched[prefix], disk, ranks)
-                for prefix, model in self._models.items()
-            }
-            part = self._copy(models, objects, disk, ranks)
-            if ranks.rank == disk.first_rank:
-                configs = config_files(wholes[WEIGHTS])
-                self._configs = {name: configs[name] for name in names.CONFIG_FILES if name in configs}
-        return part
-
     def _copy(
-        self, models: dict[str, ModelPart], objects: dict[str, EncodedObject], disk: Disk, ranks: Ranks
+        self,
+        wholes: Mapping[str, WholeState],
+        fetched: Mapping[str, dict[str, Piece]],
+        objects: dict[str, EncodedObject],
+        disk: Disk,
+        ranks: Ranks,
     ) -> RankPart:
-        """The same, with copies on the host in place of the live tensors."""
         sharded = {key: piece for encoded in objects.values() for key, piece in encoded.sharded.items()}
-        specs = {key: TensorSpec(piece.region.frame, piece.data.dtype) for key, piece in sharded.items()}
-        live = RankPart(models, objects, specs, place_pieces(sharded, (), disk, ranks))
-        pieces = live.pieces
-        piece_copies = dict(
-            zip(pieces, self._piece_buffer.copy([one.piece.data for one in pieces.values()]), strict=True)
+        live = RankPart(
+            models={
+                prefix: model.part(wholes[prefix], fetched.get(prefix, {}), disk, ranks)
+                for prefix, model in self._models.items()
+            },
+            objects=objects,
+            sharded={key: TensorSpec(piece.region.frame, piece.data.dtype) for key, piece in sharded.items()},
+            sharded_pieces=place_pieces(sharded, (), disk, ranks),
+            configs=config_files(wholes[WEIGHTS]) if ranks.rank == disk.first_rank else {},
         )
-        own = [
-            tensor for model in models.values() for one in model.own_copies.values() for tensor in one.tensors.values()
-        ]
-        own += [tensor for encoded in objects.values() for tensor in encoded.tensors.values()]
-        own_copies = dict(zip(map(id, own), self._own_buffer.copy(own), strict=True))
-
-        def on_host(placed: Mapping[str, PlacedPiece]) -> dict[str, PlacedPiece]:
-            return {key: one._replace(piece=one.piece._replace(data=piece_copies[key])) for key, one in placed.items()}
-
-        def own_on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return {key: own_copies[id(tensor)] for key, tensor in tensors.items()}
-
-        def model_on_host(model: ModelPart) -> ModelPart:
-            copies = {name: one._replace(tensors=own_on_host(one.tensors)) for name, one in model.own_copies.items()}
-            return model._replace(pieces=on_host(model.pieces), own_copies=copies)
-
-        return RankPart(
-            models={prefix: model_on_host(model) for prefix, model in models.items()},
-            objects={name: one._replace(tensors=own_on_host(one.tensors), sharded={}) for name, one in objects.items()},
-            sharded=specs,
-            sharded_pieces=on_host(live.sharded_pieces),
-        )
+        pieces = [placed.piece.data for placed in live.pieces.values()]
+        own = live.own_tensors
+        copies = [*self._piece_buffer.copy(pieces), *self._own_buffer.copy(own)]
+        return live.with_tensors({id(tensor): copy for tensor, copy in zip(pieces + own, copies, strict=True)})
 
 
-def _decide(messages: Mapping[int, Any]) -> _Outcome:
+def _decide(messages: Mapping[int, Any]) -> tuple[str, list[Drift] | None]:
+    """The id of the save, and the drift of each model. None if some rank's state is not as was agreed."""
     calls = {rank: (step, tuple(prefixes)) for rank, (step, prefixes, _) in messages.items()}
     sides = ranks_by_value(calls)
     if len(sides) > 1:
@@ -167,6 +161,6 @@ def _decide(messages: Mapping[int, Any]) -> _Outcome:
         raise RankError(f"save was given {listing(steps)}. Pass the same step, and the same models in state=, on all.")
     samples = [its_samples for *_, its_samples in messages.values()]
     if None in samples:
-        return _Outcome(secrets.token_hex(6), None)
+        return secrets.token_hex(6), None
     drifts = [compare_samples(dict(zip(messages, of_model, strict=True))) for of_model in zip(*samples, strict=True)]
-    return _Outcome(secrets.token_hex(6), drifts)
+    return secrets.token_hex(6), drifts

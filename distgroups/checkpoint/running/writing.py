@@ -13,7 +13,7 @@ from distgroups.checkpoint.format import run_manifest
 from distgroups.checkpoint.format.manifest import FORMAT_VERSION, Manifest
 from distgroups.checkpoint.format.run_manifest import OPTIMIZER, WEIGHTS, RankFile, RunManifest, SavedTensor
 from distgroups.checkpoint.running.joining import JoinedStep, join_parts
-from distgroups.checkpoint.running.read_back import require_digests
+from distgroups.checkpoint.running.read_back import read_back
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.snapshot import Snapshot
 from distgroups.checkpoint.saving.description import make_description
@@ -78,22 +78,22 @@ class Writer:
                 storage.make_folder()
                 storage.write_bytes(run_manifest.UNFINISHED, b"")
                 storage.sync()
-        contents = join_parts(self._snapshot, ranks)
+        joined = join_parts(self._snapshot, ranks)
         with ranks.fail_at_next_collective(long_running=True), self._explained():
-            file_record = self._write_own_file(contents)
+            file_record = self._write_own_file(joined)
         table = _Table(*ranks.reduce(file_record, _join_files))
         # The first rank's manifest is the one that a resume goes by, so it comes last.
         if not self._snapshot.disk.is_shared_by_all:
             with ranks.fail_together(long_running=True), self._explained():
                 if self._leads_disk and not ranks.is_first:
-                    self._finish(contents, table)
+                    self._finish(joined, table)
         with ranks.fail_together(long_running=True), self._explained():
             if ranks.is_first:
-                self._finish(contents, table)
+                self._finish(joined, table)
 
     def _read_back(self) -> None:
         try:
-            require_digests(self.folder, self._ranks)
+            read_back(self.folder, self._ranks)
         except DamagedCheckpointError as error:
             raise self._not_as_written(str(error)) from error
 
@@ -102,14 +102,14 @@ class Writer:
             f"Step {self.folder.step} did not read back as it was written. {damage} Older checkpoints are untouched."
         )
 
-    def _write_own_file(self, contents: JoinedStep) -> dict[str, Any]:
+    def _write_own_file(self, joined: JoinedStep) -> dict[str, Any]:
         """Returns its row for the table of all files."""
         pieces, members = self._snapshot.part.pieces, self._ranks.members
         name = run_manifest.rank_file(members.index(self._ranks.rank))
         tensors = {key: placed.piece.data for key, placed in pieces.items()}
-        written = write_rank_file(self.folder.storage, name, self._snapshot.save_id, self._own(contents), tensors)
+        written = write_rank_file(self.folder.storage, name, self._snapshot.save_id, self._own(joined), tensors)
         numbers_by_region = defaultdict(list)
-        for number, key in enumerate(contents.specs):
+        for number, key in enumerate(joined.specs):
             if key in pieces:
                 numbers_by_region[pieces[key].piece.region].append(number)
         return {
@@ -121,25 +121,26 @@ class Writer:
             ],
         }
 
-    def _own(self, contents: JoinedStep) -> OwnData:
+    def _own(self, joined: JoinedStep) -> OwnData:
         """An object that is alike on all ranks is written once on each disk."""
         own = OwnData.empty()
         for name, encoded in self._snapshot.part.objects.items():
-            if self._leads_disk or name not in contents.alike:
+            if self._leads_disk or name not in joined.alike:
                 own.record.objects[name] = encoded.value
                 own.record.on_device.extend(encoded.on_device)
-                own.record.digests.update({key: contents.object_digests[key] for key in encoded.tensors})
+                own.record.digests.update({key: joined.object_digests[key] for key in encoded.tensors})
                 own.tensors.update(encoded.tensors)
         for prefix, model in self._snapshot.part.models.items():
-            digests = {key: contents.totals[prefix + key].digest for key in model.agreement.weights}
-            own.add_differing(prefix, model.own_copies, contents.records[prefix].module_values, digests)
+            digests = {key: joined.totals[prefix + key].digest for key in model.agreement.weights}
+            digests |= {key: joined.totals[OPTIMIZER + key].digest for key in model.agreement.optimizer_tensors}
+            own.add_differing(prefix, model.own_copies, joined.records[prefix].module_values, digests)
         return own
 
-    def _finish(self, contents: JoinedStep, table: _Table) -> None:
+    def _finish(self, joined: JoinedStep, table: _Table) -> None:
         storage = self.folder.storage
-        for name, text in self._snapshot.configs.items():
+        for name, text in self._snapshot.part.configs.items():
             storage.write_bytes(name, text.encode())
-        manifest = self._make_manifest(contents, table)
+        manifest = self._make_manifest(joined, table)
         self._retention.claim.require_held()
         storage.put(run_manifest.MANIFEST, manifest.to_bytes())
         if not self.folder.is_whole:
@@ -147,8 +148,8 @@ class Writer:
         with contextlib.suppress(OSError):  # the manifest outranks it
             storage.remove([run_manifest.UNFINISHED])
 
-    def _make_manifest(self, contents: JoinedStep, table: _Table) -> RunManifest:
-        snapshot, totals = self._snapshot, contents.totals
+    def _make_manifest(self, joined: JoinedStep, table: _Table) -> RunManifest:
+        snapshot, totals = self._snapshot, joined.totals
         trained = {key for key in totals if key.startswith(OPTIMIZER)}
         for prefix, model in snapshot.part.models.items():
             trained.update(prefix + entry.name for entry in model.agreement.view.whole)
@@ -156,19 +157,19 @@ class Writer:
             version=FORMAT_VERSION,
             step=self.folder.step,
             run_id=self._run_id,
-            model=self._manifest_of(WEIGHTS, contents, self._extra, snapshot.configs),
+            model=self._manifest_of(WEIGHTS, joined, self._extra, snapshot.part.configs),
             other_models={
-                name: self._manifest_of(prefix, contents, {}, {}) for prefix, name in snapshot.model_names.items()
+                name: self._manifest_of(prefix, joined, {}, {}) for prefix, name in snapshot.model_names.items()
             },
             tensors=[
                 SavedTensor(key=key, dtype=dtype_name(spec.dtype), shape=list(spec.shape))
-                for key, spec in contents.specs.items()
+                for key, spec in joined.specs.items()
             ],
             tensor_sets=table.tensor_sets,
             files=[RankFile.model_validate(file) for file in table.files],
             sharded_digests={key: totals[key].digest for key in snapshot.part.sharded},
-            objects=contents.objects,
-            alike=contents.alike,
+            objects=joined.objects,
+            alike=joined.alike,
             nan_keys=[key for key, total in totals.items() if total.has_nan and key in trained],
             inf_keys=[key for key, total in totals.items() if total.has_inf and key in trained],
             model_in_root=steps.model_in(self._root),
@@ -176,14 +177,15 @@ class Writer:
         )
 
     def _manifest_of(
-        self, prefix: str, contents: JoinedStep, extra: Mapping[str, Any], configs: Mapping[str, str]
+        self, prefix: str, joined: JoinedStep, extra: Mapping[str, Any], configs: Mapping[str, str]
     ) -> Manifest:
         """Of one model, as `save` would write it but for the files."""
-        agreement = self._snapshot.part.models[prefix].agreement
-        weights = {key: contents.totals[prefix + key] for key in agreement.weights}
-        state = {key: contents.totals[OPTIMIZER + key] for key in agreement.optimizer_tensors}
+        model = self._snapshot.part.models[prefix]
+        agreement = model.agreement
+        weights = {key: joined.totals[prefix + key] for key in agreement.weights}
+        state = {key: joined.totals[OPTIMIZER + key] for key in agreement.optimizer_tensors}
         return Manifest(
-            **make_description(agreement, contents.records[prefix], extra).described(),
+            **make_description(agreement, joined.records[prefix], model.own_keys, extra).described(),
             id=self._snapshot.save_id,
             files=[],
             configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},

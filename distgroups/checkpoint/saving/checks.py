@@ -20,17 +20,19 @@ from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST, scan
 
 
-def scan_values(whole: WholeState, files: FilePlan, title: str, ranks: Ranks) -> dict[str, Total]:
-    """Collective. One pass over this rank's pieces gives the digests, finds NaN, and shows whether replicas agree."""
+def scan_values(whole: WholeState, files: FilePlan, title: str, ranks: Ranks) -> tuple[dict[str, Total], list[str]]:
+    """Collective. One pass over this rank's pieces gives the totals, and the keys of which each rank has its own."""
     items = files.items
     with ranks.fail_at_next_collective(long_running=True):
         pieces = held_pieces(items)
         scans = dict(zip(pieces, scan(pieces.values()), strict=True))
-        replicated = find_replicated(whole, ranks)
-    compare_replicas(whole, replicated, {key: found.checksum for key, found in scans.items()}, title, ranks)
+        replicated = find_replicated(whole, (), ranks)
+    comparison = compare_replicas(
+        whole, replicated, {key: found.checksum for key, found in scans.items()}, title, ranks
+    )
     all_reduce = functools.partial(ranks.all_reduce_sum, model_device=whole.state.live.accelerator_device())
     totals = add_up(contributions_of(items, scans, ranks), LATEST, all_reduce)
-    return {item.key: total for item, total in zip(items, totals, strict=True)}
+    return {item.key: total for item, total in zip(items, totals, strict=True)}, comparison.own_keys
 
 
 def check_not_finite(totals: Mapping[str, Total], catalog: Catalog, allow_nan: bool, storage: Storage) -> None:

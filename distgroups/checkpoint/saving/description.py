@@ -15,7 +15,9 @@ from distgroups.checkpoint.split.agreement import Agreement, WholeState
 from distgroups.checkpoint.state.inventory import Records
 
 
-def make_description(agreement: Agreement, records: Records, extra: Mapping[str, Any]) -> Description:
+def make_description(
+    agreement: Agreement, records: Records, own_keys: list[str], extra: Mapping[str, Any]
+) -> Description:
     """`records` are those of all ranks."""
     optimizer = SavedOptimizer(groups=records.groups, state=records.param_states) if agreement.has_optimizer else None
     return Description(
@@ -31,6 +33,7 @@ def make_description(agreement: Agreement, records: Records, extra: Mapping[str,
         entries=records.module_values,
         entries_left_out=records.left_out,
         adapter_scaling=records.adapter_scaling,
+        own_keys=own_keys,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from distgroups.base.errors import CheckpointError, warn
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint.format import values
 from distgroups.ranks.collectives import Ranks
@@ -34,12 +34,11 @@ def warn_if_ranks_differ(extra: Any, ranks: Ranks) -> None:
         by_key = extra if isinstance(extra, Mapping) else {"": extra}
         hashes = {str(key): _hash(value) for key, value in by_key.items()}
     differing = ranks.reduce(hashes, _keys_unlike_the_first_ranks)
-    with ranks.fail_at_next_collective():  # a warning may be set to raise
-        if differing and ranks.is_first:
-            warn(
-                f"extra differs between ranks in {listing([repr(key) for key in differing])}. "
-                f"Only rank {ranks.rank}'s is saved, and every rank will get that. Gather the values into a list."
-            )
+    if differing:
+        ranks.warn(
+            f"extra differs between ranks in {listing([repr(key) for key in differing])}. "
+            f"Only rank {ranks.members[0]}'s is saved, and every rank will get that. Gather the values into a list."
+        )
 
 
 def _hash(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distgroups.backends.libraries import peft_internals
 from distgroups.checkpoint.format import names
-from distgroups.checkpoint.format.tensor_files import TensorSpec, require_storable
+from distgroups.checkpoint.format.tensor_files import TensorSpec, require_known_dtypes
 from distgroups.checkpoint.huggingface.original_format import StoredWeights, plan_writing
 from distgroups.checkpoint.huggingface.peft_format import PeftFiles, plan_peft_files
 from distgroups.checkpoint.saving.description import config_files
@@ -71,7 +71,7 @@ def pack_files(items: Iterable[ShardedItem], max_file_bytes: int) -> list[FileSp
         files[-1][key] = spec
         room -= spec.nbytes
     for file in files:
-        require_storable(file)
+        require_known_dtypes(file)
     return files
 
 

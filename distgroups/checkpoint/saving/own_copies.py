@@ -1,4 +1,4 @@
-"""A rank's own file. A checkpoint has the lowest rank's buffers and module values, and others' that differ."""
+"""A rank's own file. A checkpoint has the lowest rank's copy of each thing, and the others' where they differ."""
 
 from __future__ import annotations
 
@@ -14,24 +14,32 @@ from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
 from distgroups.checkpoint.format.tensor_files import TensorSpec, lay_out
 from distgroups.checkpoint.saving.file_writer import FileWriter, PlannedFile
 from distgroups.checkpoint.split.agreement import WholeState
-from distgroups.checkpoint.state.module_values import EncodedValue
+from distgroups.checkpoint.state.items import held_pieces
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.stored.digests import digest_of
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece
+from distgroups.sharding.pieces import Piece, Region
 
 
-def own_copies(whole: WholeState, weight_names: Collection[str], ranks: Ranks) -> dict[str, EncodedValue]:
-    """This rank's module values, and its copies of those weights, as far as a lower rank's are the ones that count."""
+class OwnCopy(NamedTuple):
+    """As an `EncodedValue`, with the region of a piece."""
+
+    data: Any
+    tensors: dict[str, torch.Tensor]
+    region: Region | None = None
+
+
+def own_copies(whole: WholeState, keys: Collection[str], ranks: Ranks) -> dict[str, OwnCopy]:
+    """This rank's module values, and its pieces of those tensors, as far as a lower rank's are the ones that count."""
     view = whole.agreement.view
-    copies = {name: value for name, value in whole.inventory.module_values.items() if not view.describes(name)}
-    for name in weight_names:
-        piece = whole.state.weights[name].piece
-        if piece.region.is_whole and not ranks.is_first_replica(piece.replicas):
-            copies[name] = EncodedValue(
-                values.reference(name), {name: piece.data.view(whole.state.weights[name].shape)}
-            )
+    copies = {
+        name: OwnCopy(*value) for name, value in whole.inventory.module_values.items() if not view.describes(name)
+    }
+    pieces = held_pieces(whole.inventory.items) if keys else {}
+    for key in keys:
+        if key in pieces and not ranks.is_first_replica(pieces[key].replicas):
+            copies[key] = OwnCopy(values.reference(key), {key: pieces[key].data}, pieces[key].region)
     return copies
 
 
@@ -56,7 +64,7 @@ class OwnData(NamedTuple):
     def add_differing(
         self,
         prefix: str,
-        copies: Mapping[str, EncodedValue],
+        copies: Mapping[str, OwnCopy],
         module_values: Mapping[str, Any],
         digests: Mapping[str, str],
     ) -> None:
@@ -67,6 +75,8 @@ class OwnData(NamedTuple):
             if has_same_data and all(own_digests[key] == digests.get(key) for key in copy.tensors):
                 continue
             self.record.copies[prefix + name] = copy.data
+            if copy.region is not None and not copy.region.is_whole:
+                self.record.regions[OWN + prefix + name] = list(map(list, copy.region))
             for key, tensor in copy.tensors.items():
                 self.tensors[OWN + prefix + key] = tensor
                 self.record.digests[OWN + prefix + key] = own_digests[key]

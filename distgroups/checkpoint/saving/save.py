@@ -81,9 +81,9 @@ def save(
     records = join_records(whole.inventory.records, whole.agreement.view, ranks)
     extra_data.warn_if_ranks_differ(extra, ranks)
     files = place_in_files(whole, original_format, max_file_bytes, ranks)
-    totals = scan_values(whole, files, storage.path(), ranks)
-    with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
-        description = make_description(whole.agreement, records, extra)
+    totals, own_keys = scan_values(whole, files, storage.path(), ranks)
+    with ranks.fail_together(long_running=True), failing_untouched(storage):
+        description = make_description(whole.agreement, records, own_keys, extra)
         if ranks.is_first:
             check_not_finite(totals, whole.agreement.view.whole, allow_nan, storage)
     with staged_save(storage, files, description.subgroup, ranks) as staged:
@@ -100,12 +100,13 @@ def _write_own_files(
     save_id: str,
     ranks: Ranks,
 ) -> list[str | None]:
-    """Collective. A rank writes one only if it has buffers or module values that would be lost otherwise."""
+    """Collective. A rank writes one only if it has something that would be lost otherwise."""
     own_sha256 = None
     with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
         live, weights = whole.state.live, whole.state.weights
         buffers = [name for name in whole.inventory.weights if not weights[name].is_parameter]
-        copies = own_copies(whole, [name for name in buffers if not live.is_broadcast(weights[name].tensor)], ranks)
+        not_broadcast = [name for name in buffers if not live.is_broadcast(weights[name].tensor)]
+        copies = own_copies(whole, not_broadcast + description.own_keys, ranks)
         own = OwnData.empty()
         own.add_differing(WEIGHTS, copies, description.entries, {key: total.digest for key, total in totals.items()})
         if own.record.copies:

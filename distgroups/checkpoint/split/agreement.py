@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ from distgroups.checkpoint.format.manifest import SavedPlan
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.split.global_view import GlobalView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
-from distgroups.checkpoint.split.records import join_plans
+from distgroups.checkpoint.split.records import join_planned_groups
 from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.inventory import Inventory, take_inventory
 from distgroups.checkpoint.state.items import ShardedItem, held_pieces
-from distgroups.checkpoint.state.job import State
+from distgroups.checkpoint.state.job import State, stepped_but_frozen, with_trained
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.layout import Layout
@@ -40,7 +41,7 @@ class Agreement(NamedTuple):
 
     def apply(self, state: State, ranks: Ranks) -> WholeState | None:
         """What `agree` would give, with no exchange. None if this rank's state has changed in more than its values."""
-        if _hash_model(state) != self.model_hash:
+        if _hash_model(state) != self.model_hash or (self.trainable_only and stepped_but_frozen(state)):
             return None
         state = self.view.rename(state)
         inventory = take_inventory(state, self.trainable_only, ranks)
@@ -74,6 +75,8 @@ def agree(
     state: State, layout: Layout, ranks: Ranks, trainable_only: bool = False, arguments: Any = None
 ) -> WholeState:
     """Collective, and another collective must follow. `arguments` is JSON data that must be the same on all ranks."""
+    stepped = stepped_but_frozen(state) if trainable_only else []
+    state = with_trained(state, ranks.reduce(stepped, lambda lists: sorted({*itertools.chain(*lists.values())})))
     model_hash = _hash_model(state)
     view = make_view(state, layout, ranks)
     with ranks.fail_at_next_collective():
@@ -85,7 +88,7 @@ def agree(
     weights, optimizer_tensors = _join_specs(inventory, view, ranks)
     agreement = Agreement(
         view=view,
-        plan=join_plans(state.plan, view, ranks),
+        plan=join_planned_groups(state.plan, view, ranks),
         weights=weights,
         optimizer_tensors=optimizer_tensors,
         trainable_only=bool(trainable_only),

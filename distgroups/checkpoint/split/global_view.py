@@ -7,6 +7,7 @@ replicas are the ranks that really hold the same. It holds only names, so it sta
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -64,6 +65,14 @@ class GlobalView:
     def replicas(self, name: str) -> Replicas:
         """Of something that is not sharded."""
         return None
+
+    def is_spare(self, name: str) -> bool:
+        """Whether another stage has it too, and that stage's copy is the one that counts."""
+        return False
+
+    def find_replicas(self, new_names: list[str], ranks: Ranks) -> dict[str, Replicas]:
+        """Collective. For names that the view was not made with: those of all ranks, each with its replicas."""
+        return dict.fromkeys(new_names)
 
     def collect(self, of_own_share: Any, ranks: Ranks) -> list[Any]:
         """Collective. The JSON value of each share of the model, in the order of the ranks."""
@@ -124,9 +133,17 @@ class SplitView(GlobalView):
         return name in self._all_names and name not in self.holders
 
     def replicas(self, name: str) -> Replicas:
-        if name not in self.holders:  # a module value that a load is about to give to this rank
-            return rank_set({self._rank})
         return self._counted(self.holders[name], self.holders[name].peers)
+
+    def is_spare(self, name: str) -> bool:
+        return self.holders[name].is_spare
+
+    def find_replicas(self, new_names: list[str], ranks: Ranks) -> dict[str, Replicas]:
+        holders: dict[str, list[int]] = defaultdict(list)
+        for share, names in zip(self._shares, self.collect(new_names, ranks), strict=True):
+            for name in names:
+                holders[name] += share.ranks
+        return {name: rank_set(its_ranks) for name, its_ranks in holders.items()}
 
     def collect(self, of_own_share: Any, ranks: Ranks) -> list[Any]:
         return ranks.reduce(of_own_share if self.is_speaker else None, in_rank_order)

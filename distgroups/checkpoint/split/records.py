@@ -30,7 +30,7 @@ def join_records(own: Records, view: GlobalView, ranks: Ranks) -> Records:
     return _join_shares(joined, view, ranks) if isinstance(view, SplitView) else joined
 
 
-def join_plans(plan: Plan | None, view: GlobalView, ranks: Ranks) -> SavedPlan | None:
+def join_planned_groups(plan: Plan | None, view: GlobalView, ranks: Ranks) -> SavedPlan | None:
     """Collective. Of the plans of different shares, only the groups say something about the whole."""
     fields = None if plan is None else json.loads(plan.to_json())
     if not isinstance(view, SplitView):

@@ -1,24 +1,25 @@
-"""A checkpoint has one copy of each parameter and of its state. See what the other copies would lose by that.
+"""See that no replica's values are lost to those of the lowest rank.
 
-Copies that a wrapper keeps in step, or that the layout declares, can only have drifted, and the run is still worth
-saving. Any others may be different tensors under one name, as experts are, so there a difference is refused.
+Copies that a wrapper keeps in step, or that the layout declares, can only have drifted, and the lowest rank's will do.
+Any others may be different tensors under one name, as experts are. Where they differ, each rank stores its own.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from distgroups.base.errors import CheckpointError, warn
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.split.agreement import WholeState
-from distgroups.checkpoint.split.global_view import SplitView, in_rank_order
+from distgroups.checkpoint.split.global_view import GlobalView, SplitView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.state.copies import Copy, differing_copies
 from distgroups.checkpoint.state.items import held_pieces
+from distgroups.checkpoint.state.job import State
 from distgroups.ranks.collectives import Ranks
-from distgroups.ranks.sets import common_ranks, rank_set
+from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece
 
@@ -28,53 +29,65 @@ class Replicated(NamedTuple):
 
     kept_equal: dict[str, Piece]
     unguarded: dict[str, Piece]
+    numbers: list[Copy]  # a hash of the step count and the like of each unguarded parameter
 
 
-def find_replicated(whole: WholeState, ranks: Ranks) -> Replicated:
-    replicated = Replicated({}, {})
-    members = rank_set(ranks.members)
-    for name, weight in whole.state.weights.items() if ranks.size > 1 else ():
-        if not weight.is_parameter or name not in whole.inventory.weights:
+class Comparison(NamedTuple):
+    has_drifted: bool  # among those that are kept equal
+    own_keys: list[str]  # the unguarded ones that differ
+
+
+def find_replicated(whole: WholeState, own_keys: Collection[str], ranks: Ranks) -> Replicated:
+    """But for `own_keys`, which are known to differ."""
+    replicated = Replicated({}, {}, [])
+    if ranks.size == 1:
+        return replicated
+    view, inventory, known = whole.agreement.view, whole.inventory, set(own_keys)
+    for name in inventory.weights:
+        weight = whole.state.weights[name]
+        if not weight.is_parameter or not weight.piece.is_replicated or view.is_spare(name):
             continue
-        pieces = {name: weight.piece} | held_pieces(whole.inventory.optimizer_items.get(name, ()))
-        pieces = {key: piece for key, piece in pieces.items() if piece.is_replicated}
-        if pieces:
-            (replicated.kept_equal if _is_kept_equal(name, whole, members) else replicated.unguarded).update(pieces)
+        of_state = held_pieces(inventory.optimizer_items.get(name, ()))
+        pieces = {key: one for key, one in ({name: weight.piece} | of_state).items() if one.is_replicated}
+        if is_kept_equal(name, whole.state, view, ranks):
+            replicated.kept_equal.update(pieces)
+            continue
+        replicated.unguarded.update({key: piece for key, piece in pieces.items() if key not in known})
+        if of_state and name in inventory.optimizer_numbers:
+            its_hash = int(short_hash(inventory.optimizer_numbers[name]), 16)
+            replicated.numbers.append(Copy(name, next(iter(of_state.values())).replicas, its_hash))
     return replicated
 
 
-def _is_kept_equal(name: str, whole: WholeState, members: frozenset[int]) -> bool:
-    weight, view = whole.state.weights[name], whole.agreement.view
+def is_kept_equal(name: str, state: State, view: GlobalView, ranks: Ranks) -> bool:
     if isinstance(view, SplitView) and not view.holders[name].is_in_whole_stage:
         return True  # the layout has placed it on just these ranks
-    spread = whole.state.live.spread(weight.tensor)
-    replicas = members if weight.piece.replicas is None else common_ranks(weight.piece.replicas, members)
-    return bool(spread.process_groups) and len(common_ranks(replicas, spread.holders)) == len(replicas)
+    weight = state.weights[name]
+    return state.live.spread(weight.tensor).keeps_equal(ranks.among_members(weight.piece.replicas))
 
 
 def compare_replicas(
     whole: WholeState, replicated: Replicated, checksums: Mapping[str, int], title: str, ranks: Ranks
-) -> bool:
-    """Collective. Whether they agree, by the `checksums` of this rank's pieces. `title` is where they are to go."""
+) -> Comparison:
+    """Collective. It goes by the `checksums` of this rank's pieces. `title` is where they are to be saved."""
 
-    def differing(pieces: Mapping[str, Piece]) -> list[str]:
-        return differing_copies((Copy(key, piece.replicas, checksums[key]) for key, piece in pieces.items()), ranks)
+    def copies(pieces: Mapping[str, Piece]) -> list[Copy]:
+        return [Copy(key, piece.replicas, checksums[key]) for key, piece in pieces.items()]
 
     view = whole.agreement.view
-    drifted = differing(replicated.kept_equal | replicated.unguarded)
-    if drifted:
-        different = differing(replicated.unguarded)
-        with ranks.fail_together():  # a warning may be set to raise
-            if different:
-                raise _would_be_lost(_parameter_names(different, whole), whole)
-            if ranks.is_first:
-                warn(
-                    f"Ranks hold different values of {name_list(_parameter_names(drifted, whole))}, and {title} gets "
-                    "only the lowest rank's. They are meant to be equal, and have drifted apart. See verify."
-                )
     if isinstance(view, SplitView):
         _compare_stages(whole, view, checksums, title, ranks)
-    return not drifted
+    drifted = differing_copies(copies(replicated.kept_equal), ranks)
+    if drifted:
+        ranks.warn(
+            f"Ranks hold different values of {name_list(_parameter_names(drifted, whole))}, and {title} gets only the "
+            "lowest rank's. They are meant to be equal, and have drifted apart. See verify."
+        )
+    counted_apart = differing_copies(replicated.numbers, ranks)
+    own_keys = differing_copies(copies(replicated.unguarded), ranks)
+    if counted_apart or own_keys:
+        _warn_or_refuse(_parameter_names(own_keys, whole), counted_apart, view, title, ranks)
+    return Comparison(bool(drifted), own_keys)
 
 
 def _parameter_names(keys: Iterable[str], whole: WholeState) -> list[str]:
@@ -82,20 +95,25 @@ def _parameter_names(keys: Iterable[str], whole: WholeState) -> list[str]:
     return list(dict.fromkeys(key if key in catalog else key.partition("/")[0] for key in keys))
 
 
-def _would_be_lost(names: Sequence[str], whole: WholeState) -> CheckpointError:
-    view = whole.agreement.view
-    local = set(map(view.name, view.names.local_parameters)) if isinstance(view, SplitView) else set()
-    unparted = [name for name in names if name in local]
-    if unparted:
-        return CheckpointError(
-            f"{name_list(unparted)} are declared local and differ between ranks, but the layout gives them one "
-            "name on all. Give each rank its own names= or part=, or leave both out to store them by rank."
-        )
-    layout = local_layout(names, (entry.name for entry in view.whole))
-    return CheckpointError(
-        f"Ranks hold different values or optimizer state of {name_list(names)}, which no wrapper keeps equal, so all "
-        f"but the lowest rank's would be lost. If they rightly differ, as experts do, keep them with layout={layout}. "
-        "If they should be equal, broadcast them first, and see verify for why they are not."
+def _warn_or_refuse(names: list[str], counted_apart: list[str], view: GlobalView, title: str, ranks: Ranks) -> None:
+    layout = local_layout(counted_apart + names, (entry.name for entry in view.whole))
+    with ranks.fail_at_next_collective():
+        local = set(map(view.name, view.names.local_parameters)) if isinstance(view, SplitView) else set()
+        unparted = [name for name in names if name in local]
+        if unparted:
+            raise CheckpointError(
+                f"{name_list(unparted)} are declared local and differ between ranks, but the layout gives them one "
+                "name on all. Give each rank its own names= or part=, or leave both out to store them by rank."
+            )
+        if counted_apart:
+            raise CheckpointError(
+                f"The ranks have stepped {name_list(counted_apart)} differently, and all but the lowest rank's counts "
+                f"would be lost. If they rightly differ, as experts do, keep them all with layout={layout}."
+            )
+    ranks.warn(
+        f"Ranks hold different values of {name_list(names)}, which no wrapper keeps equal. {title} gets each rank's, "
+        "but on another number of ranks, and for other tools, it has only the lowest rank's. "
+        f"If they rightly differ, as experts do, declare them with layout={layout}. Otherwise see verify."
     )
 
 
@@ -115,14 +133,11 @@ def _compare_stages(whole: WholeState, view: SplitView, checksums: Mapping[str, 
             f"Several pipeline stages have {name_list(buffers)}, with different values. Give each stage's a name of "
             f'its own, as in Layout(stage=1, names={{"{buffers[0]}": "stage1.{buffers[0]}"}}).'
         )
-    if not differing:
-        return
-    with ranks.fail_together():
-        if ranks.is_first:
-            warn(
-                f"The stages' copies of {name_list(differing)} differ, and {title} gets only the lowest rank's. "
-                "Sum their gradients across the stages. See verify."
-            )
+    if differing:
+        ranks.warn(
+            f"The stages' copies of {name_list(differing)} differ, and {title} gets only the lowest rank's. "
+            "Sum their gradients across the stages. See verify."
+        )
 
 
 def _differing_between_stages(received: Mapping[int, Any]) -> list[str]:

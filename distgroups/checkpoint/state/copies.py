@@ -27,16 +27,20 @@ class Copy(NamedTuple):
 
 def differing_copies(copies: Iterable[Copy], ranks: Ranks) -> list[str]:
     """Collective. The keys of the copies that differ between their replicas, or that only some of those have."""
-    sets = _by_replicas(copies)
-    witnesses = ranks.reduce(_hashes(sets), _choose_witnesses)
-    if not witnesses:
-        return []
-    return ranks.reduce(sets if ranks.rank in witnesses else {}, _differing_keys)
+    remaining = list(copies)
+    differing: dict[str, None] = {}
+    # A few witnesses show some of the keys. Without those, the others may agree.
+    while witnesses := ranks.reduce(hash_copies(remaining), _choose_witnesses):
+        differing |= dict.fromkeys(
+            ranks.reduce(_by_replicas(remaining) if ranks.rank in witnesses else {}, _differing_keys)
+        )
+        remaining = [copy for copy in remaining if copy.key not in differing]
+    return list(differing)
 
 
 def hash_copies(copies: Iterable[Copy]) -> dict[str, str]:
-    """For a caller that has an exchange of its own, in which `agree_by_key` then says whether all agree."""
-    return _hashes(_by_replicas(copies))
+    """By set of replicas. A caller that has an exchange of its own can send these, and ask `agree_by_key`."""
+    return {name: short_hash(sorted(checksums.items())) for name, checksums in _by_replicas(copies).items()}
 
 
 def _by_replicas(copies: Iterable[Copy]) -> _Sets:
@@ -45,10 +49,6 @@ def _by_replicas(copies: Iterable[Copy]) -> _Sets:
         if is_replicated(copy.replicas):
             sets[replicas_key(copy.replicas)][copy.key] = copy.checksum
     return sets
-
-
-def _hashes(sets: _Sets) -> dict[str, str]:
-    return {name: short_hash(sorted(checksums.items())) for name, checksums in sets.items()}
 
 
 def _choose_witnesses(received: Mapping[int, Mapping[str, str]]) -> list[int]:

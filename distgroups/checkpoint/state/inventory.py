@@ -38,12 +38,16 @@ class Inventory(NamedTuple):
     weights: dict[str, ShardedItem]
     module_values: dict[str, EncodedValue]
     optimizer_items: dict[str, list[ShardedItem]]  # by the parameter that they belong to
+    optimizer_numbers: dict[str, list[Any]]  # likewise, such as its step count
     records: Records
+
+    @property
+    def items(self) -> list[ShardedItem]:
+        return [*self.weights.values(), *(item for some in self.optimizer_items.values() for item in some)]
 
     def outline(self) -> list[Any]:
         """All but the values, as JSON data."""
-        items = [*self.weights.values(), *(item for some in self.optimizer_items.values() for item in some)]
-        specs = {item.key: item.spec for item in items}
+        specs = {item.key: item.spec for item in self.items}
         for value in self.module_values.values():
             specs |= {key: TensorSpec.of(tensor) for key, tensor in value.tensors.items()}
         listed = [(key, shape, str(dtype)) for key, (shape, dtype) in specs.items()]
@@ -63,6 +67,7 @@ def take_inventory(state: State, trainable_only: bool, ranks: Ranks) -> Inventor
         weights=weights,
         module_values=encoded,
         optimizer_items={name: one.items for name, one in described.items()},
+        optimizer_numbers={name: one.numbers for name, one in described.items() if one.numbers},
         records=Records(
             module_values={key: value.data for key, value in encoded.items()},
             left_out=sorted(left_out),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from distgroups.catalog import Catalog, changes
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.state.optimizer_state import NamedParam, name_params
 from distgroups.checkpoint.state.schedule_records import LiveScheduler, open_schedulers
+from distgroups.checkpoint.state.trained import remember_trained, was_trained
 from distgroups.planning import Plan, catalog_of
 from distgroups.sharding.pieces import Piece, Shape
 
@@ -61,7 +63,7 @@ class State:
     """
 
     live: LiveModel  # this always has the rank's own names
-    catalog: Catalog  # in which all is trainable that is so now, or was when it was cataloged
+    catalog: Catalog  # in which all is trainable that may have been trained
     plan: Plan | None = None
     weights: dict[str, Weight]
     module_values: dict[str, ModuleValue]  # the rest of the state dict
@@ -111,7 +113,7 @@ def describe_tensors(catalog: Catalog, live: LiveModel) -> State:
         for name, ref in live.buffers.items()
         if ref.persistent and name not in in_weights
     }
-    return State(live=live, catalog=_with_unfrozen(catalog, live), weights=weights, module_values=other_buffers)
+    return State(live=live, catalog=_with_trained(catalog, live), weights=weights, module_values=other_buffers)
 
 
 def with_masters(state: State) -> State:
@@ -124,9 +126,23 @@ def _parameters(state: State) -> dict[str, torch.Tensor]:
     return {name: weight.tensor for name, weight in state.weights.items() if weight.is_parameter}
 
 
-def _with_unfrozen(catalog: Catalog, live: LiveModel) -> Catalog:
-    unfrozen = {one.name for one in catalog if not one.trainable and live.parameters[one.name].tensor.requires_grad}
-    if not unfrozen:
+def stepped_but_frozen(state: State) -> list[str]:
+    """The parameters that the catalog takes for frozen, although this rank's optimizer has stepped them."""
+    frozen = [param for param in state.params if not state.catalog[param.name].trainable]
+    with_state = [param for param in frozen if param.state]
+    return [param.name for param in with_state if param.optimizer.step_counts.get(id(param.held.stepped), 1) > 0]
+
+
+def with_trained(state: State, names: Iterable[str]) -> State:
+    remember_trained(state.live.parameters[name] for name in names if name in state.live.parameters)
+    return replace(state, catalog=_with_trained(state.catalog, state.live))
+
+
+def _with_trained(catalog: Catalog, live: LiveModel) -> Catalog:
+    frozen = {entry.name: live.parameters[entry.name] for entry in catalog if not entry.trainable}
+    remember_trained(ref for ref in frozen.values() if ref.tensor.requires_grad)
+    trained = {name for name, ref in frozen.items() if was_trained(ref)}
+    if not trained:
         return catalog
-    entries = [replace(entry, trainable=True) if entry.name in unfrozen else entry for entry in catalog]
+    entries = [replace(entry, trainable=True) if entry.name in trained else entry for entry in catalog]
     return replace(catalog, entries=tuple(entries))

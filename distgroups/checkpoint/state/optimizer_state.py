@@ -132,6 +132,7 @@ class DescribedState(NamedTuple):
     """One parameter's state, as far as this rank has it."""
 
     items: list[ShardedItem]
+    numbers: list[Any]
     record: ParamState | None  # only on the lowest rank that has the parameter's first element
 
 
@@ -161,7 +162,8 @@ def describe_states(
         is_first = stepped.region.numel and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
         dtype = dtype_name(param.held.stepped.dtype)
         record = ParamState(dtype=dtype, master=_stores_master(param), fields=fields) if is_first else None
-        described[param.name] = DescribedState(items, record)
+        numbers = [one.value for one in fields.values() if isinstance(one, ScalarField)]
+        described[param.name] = DescribedState(items, numbers, record)
     if immovable:
         raise CheckpointError(
             "This optimizer state is neither one value for each element nor one for the tensor, "

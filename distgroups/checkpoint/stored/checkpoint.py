@@ -46,7 +46,7 @@ class Checkpoint(contextlib.ExitStack):
     unread: Sequence[str] = ()  # what else the source holds
 
     # Each rank's own copies: how many ranks may have some, and how to read those of one, by its number.
-    _rank_count = 0
+    rank_count = 0
     _read_copies: Callable[[int], dict[str, StoredValue]]
 
     @classmethod
@@ -124,15 +124,15 @@ class Checkpoint(contextlib.ExitStack):
         items: list[Entry | Buffer] = [*self.catalog.entries, *self.catalog.buffers]
         return {item.name: item.aliases for item in items if len(item.aliases) > 1 and item.name in self.weights.specs}
 
-    def own_copies(self, number: int, rank_count: int) -> dict[str, StoredValue]:
+    def own_copies(self, number: int, of_ranks: int) -> dict[str, StoredValue]:
         """What that rank had in place of the lowest rank's, by name. They mean nothing on another number of ranks."""
-        return self._read_copies(number) if rank_count == self._rank_count and number > 0 else {}
+        return self._read_copies(number) if of_ranks == self.rank_count and number > 0 else {}
 
     def _read_from_run(self, files: RankFiles, other_model: str | None = None) -> None:
         prefix = run_manifest.WEIGHTS if other_model is None else run_manifest.model_prefix(other_model)
         self.manifest = files.manifest.model if other_model is None else files.manifest.other_models[other_model]
         self.weights = files.source(prefix)
-        self._rank_count = len(files.manifest.files)
+        self.rank_count = len(files.manifest.files)
         self._read_copies = lambda number: files.own_file(number).copies(prefix)
         _require_listed(self.weights, self.manifest.digests, complete=True)
         if self.manifest.optimizer is not None:
@@ -161,7 +161,7 @@ class Checkpoint(contextlib.ExitStack):
         self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, main is not None)
         if self.manifest is None:
             return
-        self._rank_count = len(self.manifest.own_files)
+        self.rank_count = len(self.manifest.own_files)
         self._read_copies = functools.partial(self._read_own_file, storage, self.manifest)
         if self.manifest.tilings:
             self.weights = self.weights.retiled(restore_tilings(self.manifest.tilings))

@@ -25,6 +25,7 @@ from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.loading import load
+from distgroups.checkpoint.state.job import Job as Target
 from distgroups.checkpoint.storage import progress
 from distgroups.checkpoint.storage.local import LocalFile
 from distgroups.checkpoint.storage.locations import file_at
@@ -367,7 +368,7 @@ def test_an_opened_file_loads_without_being_converted(tmp_path):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     alone = open_ranks("load", None, None)
     with open_foreign(tmp_path / "last.pt", Request()) as checkpoint:
-        target = load.Target(dg.Catalog.of(other), other, fresh)
+        target = Target(dg.Catalog.of(other), other, fresh)
         load.apply_load(load.check_load(target, checkpoint, dg.Layout(), alone), alone)
     step(model, optimizer, 1)
     step(other, fresh, 1)

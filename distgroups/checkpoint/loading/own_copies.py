@@ -1,0 +1,69 @@
+"""On as many ranks as saved a checkpoint, what a rank had for itself goes over the lowest rank's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from distgroups.base.errors import warn
+from distgroups.base.text import name_list
+from distgroups.checkpoint.loading.module_values import with_own_values
+from distgroups.checkpoint.loading.plan import BufferReplacement, CopyItem, LoadPlan
+from distgroups.checkpoint.split.replicas import is_kept_equal
+from distgroups.checkpoint.stored.own_files import StoredValue
+from distgroups.ranks.collectives import Ranks
+from distgroups.sharding.pieces import Piece
+
+
+def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
+    _warn_of_other_count(plan, ranks)
+    own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
+    if not own:
+        return plan
+    state, view, _ = plan.destination
+    saved_names, targets = plan.saved_names, plan.destination.targets()
+    stored_names = set(saved_names.values())
+    keys_by_weight = defaultdict(list)  # by a saved name: that itself, and the keys of its optimizer state
+    for key in own:
+        keys_by_weight[key if key in stored_names else key.partition("/")[0]].append(key)
+    copies, replacements = list(plan.copies), list(plan.replacements)
+    replaced = {replacement.key for replacement in replacements}
+    own_state: dict[str, StoredValue] = {}
+    unplaced = []
+    for name, key in saved_names.items():
+        if name not in state.weights or key not in keys_by_weight:
+            continue
+        weight, stored = state.weights[name], own.get(key)
+        is_sharded_anew = stored is not None and stored.region != weight.piece.region
+        if stored is not None and key in replaced:
+            replacements.append(BufferReplacement(weight.refs, stored.source, key))
+        elif is_sharded_anew or (weight.is_parameter and is_kept_equal(name, state, view, ranks)):
+            unplaced.append(name)
+        else:
+            own_state |= {state_key: own[state_key] for state_key in keys_by_weight[key] if state_key != key}
+            if stored is not None:
+                copies += [CopyItem(stored.source, key, Piece.whole(target.data)) for target in targets[name]]
+    if unplaced:
+        warn(
+            f"Rank {ranks.rank} had its own {name_list(unplaced)} in {plan.checkpoint.title}, but they are wrapped in "
+            "another way now. It gets the lowest rank's."
+        )
+    own_values = {
+        key: own[key] for key in own if key.partition("/")[0] not in stored_names or key in plan.values.places
+    }
+    values = with_own_values(plan.values, own_values, state, view)
+    return replace(plan, copies=copies, replacements=replacements, values=values, own_state=own_state)
+
+
+def _warn_of_other_count(plan: LoadPlan, ranks: Ranks) -> None:
+    manifest, saved_count = plan.checkpoint.manifest, plan.checkpoint.rank_count
+    if (
+        manifest is not None
+        and (manifest.own_keys or manifest.own_files)
+        and saved_count != ranks.size
+        and ranks.is_first
+    ):
+        warn(
+            f"{plan.checkpoint.title} was saved by {saved_count} ranks, each with its own "
+            f"{name_list(manifest.own_keys) or 'buffers or extra state'}. On {ranks.size}, all get the lowest rank's."
+        )
