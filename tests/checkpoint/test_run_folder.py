@@ -74,6 +74,42 @@ def test_a_spared_step_stays_across_a_restart_until_another_is_spared(tmp_path):
     assert restarted.save(5).run.steps() == [4, 5]
 
 
+@pytest.mark.filterwarnings("ignore::distgroups.DistgroupsWarning")
+@pytest.mark.parametrize(("wanted", "taken"), [(None, 20), (10, 10)])
+def test_a_spared_step_stays_after_a_fall_back_or_a_rollback(wanted, taken, tmp_path):
+    marked = small(tmp_path, keep=3).save(10, 20)
+    marked.run.spare([20])
+    os.truncate(Path(marked.save(30).run.path(), "rank-00000.safetensors"), 100)
+    restarted = small(tmp_path, keep=1)
+    assert restarted.resume(wanted) == taken
+    restarted.save(35)
+    again = small(tmp_path, keep=1)
+    assert again.resume() == 35
+    assert again.save(45).run.steps() == [20, 45]
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+@pytest.mark.parametrize("inside", ["", "rank-00000.safetensors"])
+def test_a_step_stays_while_a_link_in_the_folder_leads_to_it(scheme, inside, tmp_path):
+    marked = small(f"{scheme}{tmp_path}", keep=1).save(10)
+    (tmp_path / "best").symlink_to(Path(Path(marked.run.path()).name, inside))
+    assert marked.save(20, 30).run.steps() == [10, 30]
+    (tmp_path / "best").unlink()
+    assert marked.save(40).run.steps() == [40]
+
+
+@pytest.mark.parametrize(("is_rolled_back", "taken"), [(False, 20), (True, 10)])
+def test_a_steps_first_copy_stands_in_for_a_damaged_second_unless_it_was_rolled_back(is_rolled_back, taken, tmp_path):
+    marked = small(tmp_path).save(10, 20, 20)
+    if is_rolled_back:
+        marked.resume(10)
+    os.truncate(Path(marked.save(20).run.path(), "rank-00000.safetensors"), 100)
+    restarted = small(tmp_path, keep=2)
+    with pytest.warns(dg.DistgroupsWarning, match="truncated"):
+        assert restarted.resume() == taken
+    assert restarted.save(25, 30).run.steps() == [25, 30]
+
+
 @pytest.mark.slow
 def test_with_room_for_two_a_restart_can_save_wherever_the_last_job_was_killed(tmp_path, monkeypatch):
     def used(folder):
@@ -153,6 +189,11 @@ COULD_BE_CHECKPOINTS = {
     "half a copy": lambda root, step: (step.rename(root / step.name) / "manifest.json").unlink(),
     "rsync's": lambda root, step: touch(root / step.name / ".rank-00000.safetensors.Xa1b2c"),
     "an archive": lambda root, step: touch(root / f"{step.name}.tar"),
+    "an archive without the id": lambda root, step: touch(root / "old" / "step-00000010.tar.gz"),
+    "any archive in the root": lambda root, step: touch(root / "run.tar"),
+    "a pickle": lambda root, step: touch(root / "old" / "ckpt.pkl"),
+    "a step of unknown files": lambda root, step: touch(root / "step_10" / "x"),
+    "a manifest alone": lambda root, step: (step.rename(root / "best") / "rank-00000.safetensors").unlink(),
     "Trainer's": lambda root, step: touch(root / "checkpoint-8" / "trainer_state.json"),
     "Lightning's": lambda root, step: touch(root / "lightning_logs" / "version_0" / "checkpoints" / "last.ckpt"),
     "DCP's": lambda root, step: touch(root / "__0_0.distcp"),
@@ -177,6 +218,9 @@ def test_a_run_starts_from_0_in_silence_beside_logs_its_model_and_its_unfinished
     dg.save(marked.plan, marked.model, tmp_path / "root" / "model")
     for name in ("config.yaml", "data/train.bin", "runs/today/events.out.tfevents.1", "wandb/files/output.log"):
         touch(tmp_path / "root" / name)
+    for name in ("samples/step_0/a.png", "train.pt.txt", "data/manifest.json", "data/0.tar", "code/.venv/lib/x.pth"):
+        touch(tmp_path / "root" / name)
+    (tmp_path / "root" / "latest.log").symlink_to("gone.log")
     for name in ("unfinished", "rank-00000.safetensors"):
         touch(tmp_path / "root" / f"step-00000005-{'a' * 12}" / name)
     (tmp_path / "root" / f"step-00000009-{'b' * 12}").mkdir()

@@ -44,7 +44,12 @@ class Stored:
     run: object  # None if its manifest does not say
     has_nan: bool = False
     damage: str | None = None
-    is_abandoned: bool = False
+    marks: frozenset = frozenset()  # "abandoned", or "replaced" for the reserve of a step that was saved again
+    is_linked: bool = False  # by a link such as `best`
+
+    @property
+    def is_abandoned(self):
+        return bool(self.marks)
 
 
 @dataclass
@@ -55,7 +60,8 @@ class Job:
     run: object = field(default_factory=object)
     step: int = 0
     last: Stored | None = None  # resumed or saved
-    gone_back_to: Stored | None = None
+    resumed: Stored | None = None  # until its next save
+    is_rollback: bool = False
     was_finite: bool = False
     has_saved: bool = False
     spared: frozenset = frozenset()
@@ -90,7 +96,7 @@ def by_the_rule(job, last, stored, spared):
         def is_among_newest(one, some):
             return one in some and sum(is_newer(other, one) for other in some if other is not one) < job.keep
 
-        others = [one for one in own if one is not last and one.step not in spared]
+        others = [one for one in own if one is not last and one.step not in spared and not one.is_linked]
         return {one for one in others if not is_among_newest(one, own) and not is_among_newest(one, good)}
 
     return going(lambda a, b: a.step >= b.step), going(lambda a, b: a.step > b.step or a is last)
@@ -131,10 +137,14 @@ class TwoJobs(RuleBasedStateMachine):
         self.try_to_save(self.jobs[number], 1, False, dies_at)
         self.restart(number, self.jobs[number].keep)
 
+    @rule(number=JOBS)
+    def kill_at_the_commit(self, number):
+        self.kill_in_a_save(number, "commit")
+
     @rule(number=JOBS, keep=KEEPS)
     def restart(self, number, keep):
         self.jobs[number] = job = new_job(self.root, keep)
-        eligible = [one for one in self.stored if not one.is_abandoned and not has_diverged(one, self.stored)]
+        eligible = [one for one in self.stored if "abandoned" not in one.marks and not has_diverged(one, self.stored)]
         self.resume(job, None, eligible)
 
     @precondition(lambda self: self.stored)
@@ -167,6 +177,24 @@ class TwoJobs(RuleBasedStateMachine):
         if not path.is_symlink() and not one.is_abandoned:
             path.symlink_to(path.rename(self.outside / one.name))
             self.outside_files = self.read_outside()
+
+    @precondition(lambda self: self.stored and not self.scheme)
+    @rule(choice=CHOICES)
+    def link_as_best(self, choice):
+        best = self.pick(choice)
+        (self.folder / "best").unlink(missing_ok=True)
+        (self.folder / "best").symlink_to(best.name)
+        for one in self.stored:
+            one.is_linked = one is best
+
+    @rule(number=JOBS, damage=st.sampled_from(["bit", "size", "manifest"]), advance=st.sampled_from([0, 1]))
+    def spare_and_lose_the_next_save(self, number, damage, advance):
+        self.restart(number, self.jobs[number].keep)
+        self.save(number, 1, False)
+        self.spare(number, self.jobs[number].step)
+        self.save(number, advance, False)
+        self.damage(0, damage)
+        self.restart(number, self.jobs[number].keep)
 
     @precondition(lambda self: self.stored)
     @rule(choice=CHOICES, damage=st.sampled_from(["bit", "size", "manifest"]))
@@ -207,14 +235,18 @@ class TwoJobs(RuleBasedStateMachine):
             return
         job.step = job.checkpoints.resume(step)
         (taken,) = [one for one in good if one.serial == job.model.weight[0]]
-        assert (taken.step, taken.is_abandoned) == (job.step, all(one.is_abandoned for one in good))
-        assert job.step == max(one.step for one in good)
+        assert taken.step == job.step == max(one.step for one in good)
+        assert taken.is_abandoned == all(one.is_abandoned for one in good if one.step == job.step)
+        self.seen.update(["reserve"] if step is None and taken.is_abandoned else [])
         # Of two with one step, it may or may not have tried the damaged one first.
         told = job.checkpoints._retention.damaged
         job.knows_as_damaged.update(one for one in eligible if one.damage and (one.step > job.step or one.name in told))
         job.last, job.run, job.was_finite = taken, taken.run, not taken.has_nan
-        job.gone_back_to = None if step is None else taken
-        job.spared |= self.spared_by.get(taken, frozenset())
+        job.resumed, job.is_rollback = taken, step is not None
+        in_line = [one for one in self.stored if one.run is taken.run and not one.is_abandoned]
+        newest_step = max(one.step for one in [taken, *in_line])
+        for one in [taken, *(one for one in in_line if one.step == newest_step)]:
+            job.spared |= self.spared_by.get(one, frozenset())
 
     def try_to_save(self, job, advance, has_nan, dies_at):
         self.serial += 1
@@ -234,7 +266,9 @@ class TwoJobs(RuleBasedStateMachine):
         may_go, _ = by_the_rule(job, job.last, self.stored, job.spared | self.spared_by.get(job.last, frozenset()))
         self.stored = [one for one in self.stored if one not in may_go - self.remaining(self.stored)]
         must_go = set()
-        finished = [path.parent.name for path in self.folder.glob(f"*/{MANIFEST}") if path.parent.name not in before]
+        finished = [
+            path.parent.name for path in self.folder.glob(f"step-*/{MANIFEST}") if path.parent.name not in before
+        ]
         assert has_died or len(finished) == 1
         for name in finished:
             new = Stored(name, job.step, self.serial, job.run, has_nan)
@@ -242,7 +276,7 @@ class TwoJobs(RuleBasedStateMachine):
             self.stored.append(new)
             self.spared_by[new] = job.spared
             may_go, must_go = by_the_rule(job, new, self.stored, job.spared)
-            job.last, job.gone_back_to, job.was_finite = new, None, job.was_finite or not has_nan
+            job.last, job.resumed, job.was_finite = new, None, job.was_finite or not has_nan
         gone = set(self.stored) - self.remaining(self.stored)
         assert gone <= (may_go if finished else set())
         self.stored = [one for one in self.stored if one not in gone]
@@ -254,10 +288,15 @@ class TwoJobs(RuleBasedStateMachine):
 
     def save_or_die(self, job, has_nan, dies_at):
         """A job that can change nothing more is as good as killed."""
-        refused = []
+        refused, finished = [], set(self.folder.glob(f"step-*/{MANIFEST}"))
+
+        def is_due(number):
+            if dies_at == "commit":
+                return not finished.issuperset(self.folder.glob(f"step-*/{MANIFEST}"))
+            return dies_at is not None and number >= dies_at
 
         def refuse(number):
-            if dies_at is not None and number >= dies_at:
+            if is_due(number):
                 refused.append(number)
                 raise OSError("killed")
 
@@ -270,20 +309,25 @@ class TwoJobs(RuleBasedStateMachine):
         return bool(refused)
 
     def abandon_for(self, new, job, has_died):
-        start = job.gone_back_to
+        start = job.resumed
         for one in self.stored:
+            expected = frozenset() if one is start else one.marks
             is_replaced = one.step == new.step and not (new.has_nan and job.was_finite)
-            is_undone = start is not None and one.step > start.step
-            is_finished = (self.folder / one.name / MANIFEST).exists()
-            expected = (one.is_abandoned and one is not start) or is_replaced or is_undone
-            if is_finished:
-                marks = (self.folder / one.name / "abandoned", self.folder / f"abandoned-{one.name}")
-                found = any(mark.exists() for mark in marks)
-                assert found in ((expected, one.is_abandoned) if has_died else (expected,))
-                one.is_abandoned = found
+            is_undone = start is not None and job.is_rollback and one.step > start.step
+            if (is_replaced or is_undone) and "abandoned" not in expected:
+                is_reserve = not is_undone and one.run is new.run and not one.has_nan
+                expected |= {"replaced" if is_reserve else "abandoned"}
+            if (self.folder / one.name / MANIFEST).exists():
+                found = frozenset(mark for mark in ("abandoned", "replaced") if self.has_mark(one, mark))
+                assert found <= expected | one.marks if has_died else found == expected
+                assert found >= expected & one.marks or one is start
+                one.marks = found
             elif one.run is not None:  # it has been deleted since
-                one.is_abandoned = expected
-        self.seen.update(["rollback"] if start is not None else [])
+                one.marks = expected
+        self.seen.update(["rollback"] if start is not None and job.is_rollback else [])
+
+    def has_mark(self, one, mark):
+        return (self.folder / one.name / mark).exists() or (self.folder / f"{mark}-{one.name}").exists()
 
     def remaining(self, stored):
         def is_there(one):
@@ -291,6 +335,18 @@ class TwoJobs(RuleBasedStateMachine):
             return all((self.folder / one.name / name).exists() for name in needed)
 
         return set(filter(is_there, stored))
+
+
+def play_the_rarest_events(machine):
+    machine.start((2, 2))
+    if not machine.scheme:
+        machine.link_as_best(0)
+    for advance in (0, 1):
+        machine.spare_and_lose_the_next_save(0, "size", advance)
+        machine.train_on(0)
+        machine.train_on(0)
+    machine.kill_at_the_commit(0)
+    machine.teardown()
 
 
 @pytest.mark.slow
@@ -309,5 +365,6 @@ def test_no_checkpoint_goes_but_by_the_rule_and_a_resume_gives_the_newest_good_o
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.DistgroupsWarning)
+        play_the_rarest_events(TwoJobs(scheme, seen))
         run_state_machine_as_test(seed(0)(lambda: TwoJobs(scheme, seen)), settings=chosen)
-    assert seen == {"takeover", "deletion", "rollback", "kill after the commit"}
+    assert seen == {"takeover", "deletion", "rollback", "reserve", "kill after the commit"}

@@ -47,7 +47,7 @@ def local_enum():
 def exactly(value):
     """Text that differs wherever a type or a bit does."""
     if isinstance(value, torch.Tensor | np.ndarray):
-        return repr((type(value), value.dtype, value.shape, value.tolist()))
+        return repr((type(value), value.dtype, value.shape, value.tolist(), getattr(value, "requires_grad", None)))
     if isinstance(value, dict):
         return repr((type(value), getattr(value, "default_factory", None), [*map(exactly, value.items())]))
     if isinstance(value, list | tuple | collections.deque):
@@ -145,6 +145,19 @@ def test_values_come_back_as_they_were(place, is_run, tmp_path):
         found = Job(tmp_path).load(is_run).place(place)[key_in(place)]
     assert list(map(exactly, found)) == list(map(exactly, value))
     assert said == []
+
+
+@pytest.mark.parametrize(("place", "is_run"), [way for way in WAYS if way[0] in ("extra state", "state=", "extra")])
+def test_a_learnt_value_still_learns(place, is_run, tmp_path):
+    value = [nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(1), False), torch.ones(2, requires_grad=True)]
+    job = Job(tmp_path)
+    job.place(place)[key_in(place)] = value
+    job.save(is_run)
+    with our_warnings() as said:
+        found = Job(tmp_path).load(is_run).place(place)[key_in(place)]
+    assert (list(map(exactly, found)), said) == (list(map(exactly, value)), [])
+    (3 * found[0] + found[2]).sum().backward()
+    assert (found[0].grad.tolist(), found[2].grad.tolist()) == ([3, 3], [1, 1])
 
 
 @pytest.mark.parametrize("place", ["group", "parameter's state"])

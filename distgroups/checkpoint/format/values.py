@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from distgroups.backends.libraries.torch_internals import indices_and_values, is_dtensor
 from distgroups.base.errors import CheckpointError
@@ -87,6 +88,9 @@ def encode(
 def _encode(value: Any, key: str, tensors: Tensors | None, stored_apart: Mapping[int, str]) -> Any:
     if type(value) in PLAIN_TYPES:
         return value
+    if isinstance(value, torch.Tensor):
+        data = reference(stored_apart[id(value)]) if id(value) in stored_apart else _encode_tensor(value, key, tensors)
+        return _with_autograd(value, data)
     if id(value) in stored_apart:
         value = Reference(stored_apart[id(value)])
     if isinstance(value, Reference):
@@ -95,8 +99,6 @@ def _encode(value: Any, key: str, tensors: Tensors | None, stored_apart: Mapping
         return _encode_as_text(value)
     if isinstance(value, np.ndarray | np.generic):
         return _encode_array(value, key, tensors)
-    if isinstance(value, torch.Tensor):
-        return _encode_tensor(value, key, tensors)
     kind = _kind_of_collection(value)
     members = [list(pair) for pair in value.items()] if isinstance(value, Mapping) else value
     items = [_encode(item, f"{key}/{number}", tensors, stored_apart) for number, item in enumerate(members)]
@@ -176,6 +178,13 @@ def _encode_tensor(tensor: torch.Tensor, key: str, tensors: Tensors | None) -> d
     }
 
 
+def _with_autograd(tensor: torch.Tensor, data: dict[str, Any]) -> dict[str, Any]:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    if not is_parameter and not tensor.requires_grad:
+        return data
+    return {"type": "autograd", "is_parameter": is_parameter, "requires_grad": tensor.requires_grad, "items": [data]}
+
+
 def _encode_sparse(tensor: torch.Tensor, key: str, tensors: Tensors | None) -> dict[str, Any]:
     """Entries that share an index stay apart, since adding them up now would round differently."""
     listed = tensor if tensor.is_sparse else tensor.to_sparse_coo().coalesce()
@@ -200,7 +209,7 @@ def decode(data: Any, read_tensor: Callable[[str], Any] = _no_tensor, device: to
     if "text" in data:
         return _decode_text(data)
     items = decode(data["items"], read_tensor, device)
-    if data["type"] in ("inline", "numpy", "sparse"):
+    if data["type"] in ("inline", "numpy", "sparse", "autograd"):
         return _assemble_array(data, items, device)
     return _assemble_collection(data, items)
 
@@ -219,6 +228,8 @@ def _assemble_array(data: dict[str, Any], items: list[Any], device: torch.device
             return listed
         return listed.coalesce().to_sparse(layout=_SPARSE_LAYOUTS[data["layout"]])
     (content,) = items
+    if data["type"] == "autograd":
+        return nn.Parameter(content, data["requires_grad"]) if data["is_parameter"] else content.requires_grad_()
     if data["type"] == "inline":
         flat = torch.tensor(list(content), dtype=torch.uint8, device="cpu").view(_DTYPES[data["dtype"]])
         return flat.reshape(data["shape"]).to(device if data["on_device"] else None, copy=True)

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format import names, saved_folder
-from distgroups.checkpoint.format.run_manifest import STEP_FOLDER
+from distgroups.checkpoint.format.run_manifest import MANIFEST, STEP_FOLDER
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.stored.steps import StepFolder
 
-# As distgroups, torch, DCP, DeepSpeed, accelerate, Trainer and Lightning name them.
+_PACKED = r"\.(tar|tgz|zip|7z|gz|bz2|xz|zst|pkl|pickle|joblib|npz|h5|msgpack)"  # these may hold anything
+# As distgroups, torch, DCP, DeepSpeed, accelerate, Trainer and Lightning name them, and as people do.
 _CHECKPOINT_FILE = re.compile(
-    r".*\.(safetensors|distcp|pt|pth|ckpt)(\..+)?|(optimizer|.*model).*\.bin|random_states_\d+\.pkl"
-    rf"|manifest\.json|trainer_state\.json|\.metadata|{STEP_FOLDER.pattern}.*"
+    r".*\.(safetensors|distcp|pt|pth|ckpt)(\..+)?|(optimizer|.*model).*\.bin|(ckpt|checkpoint)([-_]?\d+)?(\.bin)?"
+    rf"|.*(ckpt|checkpoint|model|weights|state|snapshot|step|epoch).*{_PACKED}"
+    rf"|trainer_state\.json|\.metadata|{STEP_FOLDER.pattern}.*",
+    re.IGNORECASE,
 )
-_CHECKPOINT_FOLDER = re.compile(rf"(checkpoint|global_step|step)[-_]?\d+|{STEP_FOLDER.pattern}.*")
+_PACKED_FILE = re.compile(rf".*{_PACKED}")
+_TEXT_OR_MEDIA = re.compile(r".*\.(txt|log|out|err|md|csv|tsv|jsonl|ya?ml|html|py|pdf|png|jpe?g|gif|svg|wav|mp[34])")
+_CHECKPOINT_FOLDER = re.compile(
+    rf"(checkpoint|ckpt|global_step|step)[-_]?\d+|{STEP_FOLDER.pattern}.*|{names.SAVE_FOLDER_PREFIX}[0-9a-f]+"
+)
+_CODE_FOLDERS = (".git", ".venv", "venv", "site-packages", "node_modules")  # Python has .pth files of its own
 _MODEL_FOLDER = "model"  # where the manual advises to `save`
 _LEVELS = 4  # links may form a circle
 
@@ -45,8 +53,9 @@ def refuse_other_checkpoints(root: Storage) -> None:
 
 
 def _suspects_in_root(root: Storage) -> Iterator[str]:
-    for name in root.list_files():
-        if _CHECKPOINT_FILE.fullmatch(name) or (root.is_link(name) and not root.exists(name)):
+    for name in _unexplained(root.list_files()):
+        is_dead_link = root.is_link(name) and not root.exists(name)
+        if _is_checkpoint_file(root, name) or _PACKED_FILE.fullmatch(name) or is_dead_link:
             yield root.path(name)
     for name in root.list_folders():
         is_leftover = STEP_FOLDER.fullmatch(name) and StepFolder.in_run(root, name).is_leftover
@@ -56,12 +65,27 @@ def _suspects_in_root(root: Storage) -> Iterator[str]:
 
 
 def _suspects_in(folder: Storage, its_name: str, levels: int) -> Iterator[str]:
+    if its_name in _CODE_FOLDERS:
+        return
     with contextlib.suppress(PermissionError):  # as of lost+found. This job could not have saved there.
         files, folders = folder.list_files(), folder.list_folders()
-        if _CHECKPOINT_FOLDER.fullmatch(its_name) or any(map(_CHECKPOINT_FILE.fullmatch, files)):
+        unexplained = _unexplained(files)
+        has_only_output = files and not unexplained and not folders  # such as the samples of one step
+        is_named_so = _CHECKPOINT_FOLDER.fullmatch(its_name) and not has_only_output
+        if is_named_so or any(_is_checkpoint_file(folder, name) for name in unexplained):
             yield folder.path()
         for name in folders if levels > 1 else ():
             yield from _suspects_in(folder.subfolder(name), name, levels - 1)
+
+
+def _unexplained(files: Iterable[str]) -> list[str]:
+    return [name for name in files if not _TEXT_OR_MEDIA.fullmatch(name)]
+
+
+def _is_checkpoint_file(folder: Storage, name: str) -> bool:
+    if name == MANIFEST:  # data sets have such a file too
+        return not folder.exists(name) or b'"tensor_sets"' in folder.read_bytes(name)
+    return _CHECKPOINT_FILE.fullmatch(name) is not None
 
 
 def _is_saved_model(folder: Storage) -> bool:

@@ -2,14 +2,17 @@
 
 A save deletes what unfinished saves have left. With `keep=N` it also deletes checkpoints of its own run, up to
 its own step, that are not spared and are among neither the N newest nor the N newest good ones. It deletes
-nothing else, nothing behind a link, and nothing once another job has taken over.
+nothing else, nothing that a link in the folder leads to, and nothing once another job has taken over.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing, name_list
@@ -19,15 +22,15 @@ from distgroups.checkpoint.format.run_manifest import (
     MANIFEST,
     RANK_FILE,
     SEEN_BY,
+    STEP_FOLDER,
     UNFINISHED,
     RunManifest,
-    abandoned_link,
 )
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.storage.claims import Claim, TakenOverError
 from distgroups.checkpoint.storage.interface import PARTIAL, Storage, explained
 from distgroups.checkpoint.stored import steps
-from distgroups.checkpoint.stored.steps import StepFolder
+from distgroups.checkpoint.stored.steps import MARKS, REPLACED, StepFolder
 from distgroups.ranks.collectives import Ranks
 
 
@@ -43,17 +46,25 @@ class Retention:
         self.notes: list[str] = []  # for the training thread to give as warnings
         self._last: str | None = None  # the folder that this job last resumed or saved
         self._last_good: RunManifest | None = None
-        self._gone_back_to: StepFolder | None = None  # by `resume(step)`, until a save has abandoned the later ones
+        self._resumed: StepFolder | None = None  # until a save has gone on from it
+        self._is_rollback = False  # whether that save abandons the later ones
         self._staying: set[str] = set()  # whatever is saved next, so they need not be looked into at every save
         self._told_of: set[str] = set()
         self._is_tidy = False  # whether the last save has deleted all that it meant to
 
     def after_resume(self, folder: StepFolder, is_rollback: bool) -> None:
-        self.spared |= set(folder.manifest.spared)
+        with explained("read", self.root):
+            self.spared = self.spared.union(*(one.manifest.spared for one in [folder, *self._newest_after(folder)]))
         self._last, self._last_good = folder.name, folder.manifest
-        self._gone_back_to = folder if is_rollback else None
+        self._resumed, self._is_rollback = folder, is_rollback
         self._staying.clear()
         self._is_tidy = False
+
+    def _newest_after(self, resumed: StepFolder) -> list[StepFolder]:
+        """The copies of its run's last step that has a sound manifest, if the resume has passed over that step."""
+        later = [one for one in steps.step_folders(self.root) if one.step >= resumed.step and one.name != resumed.name]
+        in_line = (one for one in later if not one.is_abandoned and one.run_id == resumed.run_id)
+        return next((list(copies) for _, copies in itertools.groupby(in_line, key=lambda one: one.step)), [])
 
     def before_save(self, disk: Disk, ranks: Ranks) -> None:
         """Collective. Delete what a killed or failed save did not get to, since the new one may need the room."""
@@ -118,7 +129,15 @@ class Retention:
         good = [one for one in own if one.is_whole and not one.is_abandoned and one.name not in not_good]
         spared = self.spared.union(last.manifest.spared)
         kept = {*own[: self.keep], *good[: self.keep]}
-        return leftovers + [folder for folder in reversed(own) if folder not in kept and folder.step not in spared]
+        outdated = [folder for folder in reversed(own) if folder not in kept and folder.step not in spared]
+        linked = self._linked_paths() if outdated else set()
+        return leftovers + [folder for folder in outdated if not linked or _real_path(folder.storage) not in linked]
+
+    def _linked_paths(self) -> set[Path]:
+        """What links such as `best` lead to, or into."""
+        others = itertools.filterfalse(STEP_FOLDER.fullmatch, [*self.root.list_folders(), *self.root.list_files()])
+        targets = [_real_path(self.root.subfolder(name)) for name in others if self.root.is_link(name)]
+        return {path for target in targets for path in (target, *target.parents)}
 
     def _leftovers(self, folders: Sequence[StepFolder]) -> list[StepFolder]:
         unknown = [folder for folder in folders if folder.name not in self._staying]
@@ -137,7 +156,7 @@ class Retention:
     def _delete(self, folder: StepFolder) -> None:
         """The mark comes first and goes last, so that a kill leaves a whole checkpoint or a leftover."""
         if folder.is_link:
-            self.root.remove([folder.name, abandoned_link(folder.name)])
+            self.root.remove([folder.name, *(folder.place_of(mark).name for mark in MARKS)])
             return
         storage = folder.storage
         if folder.files and UNFINISHED not in folder.files:
@@ -157,15 +176,16 @@ class Retention:
         is_good = self._judge(new)
         folders = steps.step_folders(self.root)
         self.claim.require_held()
-        start = self._gone_back_to
+        start = self._resumed
         if start is not None and start.is_abandoned:
             self._take_back(start)
         for folder in reversed(folders):
             is_replaced = folder.step == new.step and is_good
-            is_undone = start is not None and folder.step > start.step
+            is_undone = start is not None and self._is_rollback and folder.step > start.step
             if (is_replaced or is_undone) and folder.name != new.name and folder.is_finished:
-                self._abandon(folder)
-        self._gone_back_to = None
+                is_reserve = not is_undone and folder.run_id == new.run_id and not folder.manifest.not_finite_keys
+                self._mark(folder, REPLACED if is_reserve else ABANDONED)
+        self._resumed = None
         self._tell_of_later(new, folders)
 
     def _judge(self, new: StepFolder) -> bool:
@@ -188,20 +208,15 @@ class Retention:
         self._tell_of(ahead, f"which resume() would take in place of step {new.step}. Move away what it should not.")
         self._told_of.update(folder.name for folder in later)
 
-    def _abandon(self, folder: StepFolder) -> None:
-        if folder.is_abandoned:
-            return
-        if folder.is_link:
-            self.root.write_bytes(abandoned_link(folder.name), b"")
-        else:
-            folder.storage.write_bytes(ABANDONED, b"")
-        folder.is_abandoned = True
+    def _mark(self, folder: StepFolder, mark: str) -> None:
+        if folder.marks.isdisjoint([mark, ABANDONED]):
+            storage, name = folder.place_of(mark)
+            storage.write_bytes(name, b"")
+            folder.marks.add(mark)
 
     def _take_back(self, folder: StepFolder) -> None:
-        if folder.is_link:
-            self.root.remove([abandoned_link(folder.name)])
-        else:
-            folder.storage.remove([ABANDONED])
+        for storage, name in map(folder.place_of, MARKS):
+            storage.remove([name])
 
     def _tell_of(self, folders: Sequence[StepFolder], remark: str) -> None:
         untold = [folder.name for folder in folders if folder.name not in self._told_of]
@@ -224,8 +239,13 @@ class Retention:
             )
 
 
+def _real_path(folder: Storage) -> Path:
+    """For a storage that has links."""
+    return Path(os.path.realpath(folder.path().rpartition("://")[2]))
+
+
 def _is_ours(name: str) -> bool:
-    is_passing = name in (MANIFEST + PARTIAL, ABANDONED) or name.startswith(SEEN_BY)
+    is_passing = name in (MANIFEST + PARTIAL, *MARKS) or name.startswith(SEEN_BY)
     return is_passing or name in names.CONFIG_FILES or RANK_FILE.fullmatch(name) is not None
 
 

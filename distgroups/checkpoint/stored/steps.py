@@ -20,10 +20,13 @@ from distgroups.checkpoint.format.run_manifest import (
     UNFINISHED,
     RootModel,
     RunManifest,
-    abandoned_link,
     rank_file,
 )
 from distgroups.checkpoint.storage.interface import ShortFileError, Storage
+from distgroups.checkpoint.storage.locations import FileLocation
+
+REPLACED = "replaced"  # as `ABANDONED`, in the first copy of a step that was saved again. It is that step's reserve.
+MARKS = (ABANDONED, REPLACED)
 
 
 class StepFolder:
@@ -57,18 +60,28 @@ class StepFolder:
     @property
     def is_leftover(self) -> bool:
         """Whether a save or a deletion of ours has not finished. Without the mark it may be half of a copy."""
-        is_empty = all(name == ABANDONED or name.startswith(SEEN_BY) for name in self.files)
+        is_empty = all(name in MARKS or name.startswith(SEEN_BY) for name in self.files)
         return not self.is_finished and (UNFINISHED in self.files or is_empty) and not self.is_link
 
     @property
     def has_rank_files(self) -> bool:
         return any(map(RANK_FILE.fullmatch, self.files))
 
+    def place_of(self, mark: str) -> FileLocation:
+        """A link's marks lie beside it, since the folder behind it is another run's."""
+        if self._root is not None and self.is_link:
+            return FileLocation(self._root, f"{mark}-{self.name}")
+        return FileLocation(self.storage, mark)
+
     @functools.cached_property
+    def marks(self) -> set[str]:
+        places = {mark: self.place_of(mark) for mark in MARKS} if self.is_link else {}
+        beside = {mark for mark, place in places.items() if place.storage.exists(place.name)}
+        return beside | (self.files.keys() & MARKS)
+
+    @property
     def is_abandoned(self) -> bool:
-        if ABANDONED in self.files:
-            return True
-        return self._root is not None and self.is_link and self._root.exists(abandoned_link(self.name))
+        return bool(self.marks)
 
     @functools.cached_property
     def manifest(self) -> RunManifest:
@@ -125,10 +138,10 @@ def candidates(folders: Sequence[StepFolder], step: int | None = None) -> Iterat
     diverged = functools.cache(lambda: divergences(folders))
     wanted = (folder for folder in folders if step in (None, folder.step))
     for _, of_one_step in itertools.groupby(wanted, key=lambda folder: folder.step):
-        for folder in sorted(of_one_step, key=lambda folder: folder.is_abandoned):
+        for folder in sorted(of_one_step, key=lambda folder: (ABANDONED in folder.marks, folder.is_abandoned)):
             if folder.is_leftover:
                 continue
-            if step is None and folder.is_abandoned:
+            if step is None and ABANDONED in folder.marks:
                 yield Candidate(folder, "A later save has taken its place, as after a rollback.")
             elif step is None and folder.is_whole and folder.manifest.not_finite_keys:
                 yield Candidate(folder, diverged().get(folder.name))
