@@ -49,7 +49,7 @@ def prepare_trainer(
         save_by_name: Whether Trainer's checkpoints hold the state by name, so that they resume under another plan,
             backend or rank count. If false, Trainer writes its own format.
         checkpoints: A path or a URL. Trainer's checkpoints then go there in the background, as with `Checkpoints`, and
-            ``train(resume_from_checkpoint=True)`` resumes from the newest there, or else in `output_dir`, if any.
+            ``train(resume_from_checkpoint=True)`` resumes from the newest there or in `output_dir`, if any.
         strict: If false, a resume may drop saved state, start the optimizer afresh, or match its state by position.
 
     Example:

@@ -20,7 +20,6 @@ from distgroups.integrations.optimizers import Elementwise, Makers
 from distgroups.integrations.trainer_log import TrainerLog
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
 from distgroups.integrations.trainer_optimizer import OptimizerBuilder
-from distgroups.integrations.trainer_resuming import Resumer
 from distgroups.integrations.trainer_saving import Saver, can_save_by_name
 from distgroups.optim import WholeTensorOptimizer
 from distgroups.planning import Plan
@@ -80,15 +79,15 @@ def _wrap_around_ties(trainer: Any, plan: Plan, prepare: Callable[..., Any], *ar
 
 def _take_over_checkpoints(patches: Patches, trainer: Any, monitor: Monitor, options: Options) -> None:
     if options.checkpoints is None:
-        trainer_internals.take_over_resuming(patches, trainer, Resumer(trainer, monitor, options.strict))
+        resumer = trainer_runs.StepResumer(trainer, monitor, options.strict)
         if options.save_by_name and can_save_by_name(trainer, monitor):
             trainer_internals.take_over_saving(patches, trainer, Saver(trainer, monitor).save)
     else:
-        keeper = trainer_runs.RunKeeper(trainer, monitor, options.strict, options.checkpoints)
-        trainer_internals.take_over_resuming(patches, trainer, keeper)
-        trainer_internals.take_over_checkpoints(patches, trainer, keeper.save, keeper.load_random_state)
-        patches.wrap(trainer, "train", keeper.train)
-        patches.wrap(trainer.callback_handler, "on_train_end", keeper.end_training)
+        resumer = trainer_runs.RunKeeper(trainer, monitor, options.strict, options.checkpoints)
+    trainer_internals.take_over_checkpoints(patches, trainer, resumer.save, resumer.load_random_state)
+    trainer_internals.take_over_resuming(patches, trainer, resumer)
+    patches.wrap(trainer, "train", resumer.train)
+    patches.wrap(trainer.callback_handler, "on_train_end", resumer.end_training)
     trainer_internals.before_saving_optimizer(patches, trainer, functools.partial(_consolidate_state, trainer))
 
 

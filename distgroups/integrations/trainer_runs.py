@@ -8,25 +8,31 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-from transformers.trainer_utils import get_last_checkpoint
+from typing import Any, NamedTuple
 
 from distgroups import checkpoint
 from distgroups.backends import LiveModel
 from distgroups.backends.libraries import peft_internals, trainer_internals
 from distgroups.backends.libraries.trainer_internals import Original
-from distgroups.base.errors import CheckpointError, ConfigError
+from distgroups.base.errors import CheckpointError, ConfigError, warn
 from distgroups.base.text import listing
 from distgroups.checkpoint import Checkpoints
-from distgroups.checkpoint.running.resuming import newest_extra
 from distgroups.checkpoint.state.random_state import RandomState
-from distgroups.checkpoint.storage.locations import Location, absolute, storage_at
+from distgroups.checkpoint.storage.locations import Location, storage_at
+from distgroups.checkpoint.stored import steps
+from distgroups.integrations import trainer_starts
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.trainer_resuming import Resumer
+from distgroups.integrations.trainer_starts import Start
 
 _STATE_FILE = "trainer_state.json"  # its text is stored under this key of a save's `extra`
 _BEST_STEP = "best_step"  # in `extra` too
+_BEST_ROOT = "best_root"  # likewise, if the best is a step of the run that this one has branched from
+
+
+class _Step(NamedTuple):
+    root: str
+    step: int
 
 
 def require_fit(trainer: Any, root: Location, monitor: Monitor, save_by_name: bool) -> None:
@@ -46,72 +52,44 @@ def require_fit(trainer: Any, root: Location, monitor: Monitor, save_by_name: bo
         )
 
 
-class RunKeeper(Resumer):
-    """Trainer resumes only from a local folder. It is shown a temporary one, which holds nothing but its progress."""
+class StepResumer(Resumer):
+    """It also resumes a run's step. Trainer needs a local folder, and is shown one that holds only its progress."""
 
-    def __init__(self, trainer: Any, monitor: Monitor, strict: bool, root: Location) -> None:
+    def __init__(self, trainer: Any, monitor: Monitor, strict: bool, root: Location | None = None) -> None:
         super().__init__(trainer, monitor, strict)
-        self._root = absolute(root)
-        self._run: Checkpoints | None = None
-        self._optimizer_of_run: Any = None
-        self._open_run = contextlib.ExitStack()
-        self._stand_in: str | None = None  # that folder
-        self._newest_step = 0  # that was saved, or is to be resumed
-        self._best_step: int | None = None  # by Trainer's metric, if that step is in the run
+        self._root = None if root is None else trainer_starts.resolved(root)
+        self._open_runs = contextlib.ExitStack()
+        self._runs: dict[str, Checkpoints] = {}  # by their folders
+        self._optimizer_of_runs: Any = None
+        self._start: Start | None = None  # the step that is resumed
+        self._stand_in: str | None = None  # the folder that Trainer is shown
+        self._best: _Step | None = None  # by Trainer's metric, if that is a run's step
+        self._last: _Step | None = None  # that was saved or resumed
         self._random = RandomState(trainer.args.device)
         self._resumed_random_state: dict[str, Any] = {}
 
     def train(self, original: Original, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._newest_step = 0
-        self._best_step = None
+        self._best = self._last = None
         try:
-            with tempfile.TemporaryDirectory() as scratch, self._open_run:
-                if resume_from_checkpoint is True:
-                    self._stand_in = self._stand_in_for_newest(scratch)
-                    resume_from_checkpoint = self._stand_in or self._newest_in_output_dir()
+            with tempfile.TemporaryDirectory() as scratch, self._open_runs:
+                if resume_from_checkpoint:
+                    resume_from_checkpoint = self._folder_to_show(resume_from_checkpoint, scratch)
                 return original(resume_from_checkpoint, *args, **kwargs)
         finally:
-            self._run = self._optimizer_of_run = self._stand_in = None
+            self._runs = {}
+            self._optimizer_of_runs = self._stand_in = self._start = None
 
-    def save(self, original: Original, model: Any, trial: Any = None, **kwargs: Any) -> None:
-        if trial is not None:
-            raise ConfigError("The trials of a hyperparameter search cannot share checkpoints=. Leave it out.")
-        state = self._trainer.state
-        saved_steps = (state.global_step, self._newest_step)  # a step may be evaluated after its save
-        if state.best_global_step and state.best_global_step in saved_steps:
-            self._best_step = state.best_global_step
-        progress, other_files = self._write_progress(lambda: original(model, trial, **kwargs))
-        run = self._current_run()
-        run.spare([] if self._best_step is None else [self._best_step])
-        run.save(state.global_step, {_STATE_FILE: progress, _BEST_STEP: self._best_step})
-        self._newest_step = state.global_step
-        with self._ranks().fail_together():
-            if other_files:
-                raise ConfigError(
-                    f"{type(self._trainer).__name__} adds {listing(other_files, 3)} to Trainer's checkpoint folder, "
-                    "and checkpoints= would not keep that. Leave checkpoints= out."
-                )
-
-    def _write_progress(self, save_checkpoint: Callable[[], None]) -> tuple[str | None, list[str]]:
-        """The text of Trainer's state file, on the ranks that write one, and the names of any other files."""
-        state = self._trainer.state
-        best_elsewhere = state.best_model_checkpoint if self._best_step is None else None
-        with tempfile.TemporaryDirectory() as scratch:
-            with trainer_internals.saving_only_progress(self._trainer, scratch):
-                save_checkpoint()
-            files = {path.name: path for path in Path(scratch).rglob("*") if path.is_file()}
-            progress = files.pop(_STATE_FILE).read_text(encoding="utf-8") if _STATE_FILE in files else None
-        state.best_model_checkpoint = best_elsewhere  # Trainer may have named the temporary folder
-        return progress, sorted(files)
+    def save(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
 
     def end_training(self, on_train_end: Original, *args: Any, **kwargs: Any) -> Any:
         """Trainer loads the best just before this. It is not told of ours sooner, since it takes that for its own."""
-        if self._best_step is not None:
-            trainer = self._trainer
-            run = self._current_run()
+        trainer = self._trainer
+        if self._best is not None and trainer.state.best_model_checkpoint is None:
+            run = self._run_in(self._best.root)
             run.wait()
             with self._ranks().fail_together():
-                best = trainer.state.best_model_checkpoint = run.path(self._best_step)
+                best = trainer.state.best_model_checkpoint = run.path(self._best.step)
             if trainer.args.load_best_model_at_end:
                 monitor = self._monitor
                 checkpoint.load(self._plan, trainer.model_wrapped, best, layout=monitor.layout, timeout=monitor.timeout)
@@ -126,10 +104,10 @@ class RunKeeper(Resumer):
             super().load_engine(original, engine, folder, *args, **kwargs)
 
     def load_optimizer(self, original: Original, folder: str | None) -> None:
-        if folder is None or folder != self._stand_in:
+        if self._start is None or folder != self._stand_in:
             super().load_optimizer(original, folder)
             return
-        self._current_run().resume(self._newest_step, strict=self._strict)
+        self._run_in(self._start.parent).resume(self._start.step, strict=self._strict)
         self._resumed_random_state = self._random.state_dict()
 
     def load_random_state(self, original: Original, folder: str | None) -> None:
@@ -139,39 +117,61 @@ class RunKeeper(Resumer):
         else:
             self._random.load_state_dict(self._resumed_random_state)
 
-    def _stand_in_for_newest(self, scratch: str) -> str | None:
-        """Collective. None if the run has no checkpoint yet."""
-        extra = newest_extra(storage_at(self._root), self._ranks())
-        if extra is None:
-            return None
-        if _STATE_FILE not in extra:
-            raise CheckpointError(
-                f"Trainer did not save step {extra['step']} in {self._root}, so it cannot go on from there. "
-                "Take the weights with distgroups.load, and give checkpoints= a new folder."
-            )
-        self._newest_step = extra["step"]
-        self._best_step = extra.get(_BEST_STEP)
-        progress = json.loads(extra[_STATE_FILE])
-        if self._best_step is not None or not os.path.isdir(progress["best_model_checkpoint"] or ""):
-            progress["best_model_checkpoint"] = None
-        Path(scratch, _STATE_FILE).write_text(json.dumps(progress), encoding="utf-8")
+    def _folder_to_show(self, wanted: Any, scratch: str) -> Any:
+        """Collective. What Trainer gets as `resume_from_checkpoint`."""
+        if wanted is True:
+            start = trainer_starts.newest(self._trainer.args.output_dir, self._root, self._ranks())
+            if start is None and self._root is not None:
+                return None
+        else:
+            start = trainer_starts.named(wanted, self._ranks())
+        if start is None:
+            return wanted
+        if not start.is_of_run:
+            return start.path
+        with self._ranks().fail_together():
+            Path(scratch, _STATE_FILE).write_text(self._read_progress(start), encoding="utf-8")
+        self._start, self._stand_in = start, scratch
+        self._best, self._last = self._best_at(start), _Step(start.parent, start.step)
         return scratch
 
-    def _newest_in_output_dir(self) -> str | None:
-        """Collective. What Trainer would resume without checkpoints=, which is how a run moves over."""
-        ranks = self._ranks()
-        output_dir = self._trainer.args.output_dir
-        with ranks.fail_at_next_collective():
-            newest = get_last_checkpoint(output_dir) if ranks.is_first and os.path.isdir(output_dir) else None
-        return ranks.broadcast(newest)
+    def _read_progress(self, start: Start) -> str:
+        extra = start.step_folder().manifest.model.extra
+        if _STATE_FILE not in extra:
+            raise CheckpointError(
+                f"Trainer did not save step {start.step} in {start.parent}, so it cannot go on from there. "
+                "Take the weights with distgroups.load, and give checkpoints= a new folder."
+            )
+        progress = json.loads(extra[_STATE_FILE])
+        if extra.get(_BEST_STEP) is not None or not os.path.isdir(progress["best_model_checkpoint"] or ""):
+            progress["best_model_checkpoint"] = None
+        return json.dumps(progress)
 
-    def _current_run(self) -> Checkpoints:
+    def _best_at(self, start: Start) -> _Step | None:
+        """Collective. A later save may have found a better one and deleted it."""
+        ranks = self._ranks()
+        with ranks.fail_at_next_collective(long_running=True):
+            extra = start.step_folder().manifest.model.extra
+            best = None
+            if extra.get(_BEST_STEP) is not None:
+                best = _Step(extra.get(_BEST_ROOT) or start.parent, extra[_BEST_STEP])
+            if best is not None and ranks.is_first:
+                copies = steps.candidates(steps.step_folders(storage_at(best.root)), best.step)
+                if steps.first_to_take(copies, []) is None:
+                    warn(f"Step {best.step} was the best at step {start.step}, and {best.root} has lost it.")
+                    best = None
+        return best if ranks.broadcast(best is not None) else None
+
+    def _run_in(self, root: str) -> Checkpoints:
         """Trainer builds its optimizer anew if it tries again with a smaller batch."""
         trainer = self._trainer
-        if self._run is None or self._optimizer_of_run is not trainer.optimizer:
-            self._open_run.close()
+        if self._optimizer_of_runs is not trainer.optimizer:
+            self._open_runs.close()
+            self._runs = {}
+            self._optimizer_of_runs = trainer.optimizer
+        if root not in self._runs:
             run = Checkpoints(
-                self._root,
+                root,
                 self._plan,
                 trainer.model_wrapped,
                 trainer.optimizer,
@@ -181,6 +181,46 @@ class RunKeeper(Resumer):
                 trainable_only=peft_internals.is_peft_model(LiveModel(trainer.model)),
                 timeout=self._monitor.timeout,
             )
-            self._run = self._open_run.enter_context(run)
-            self._optimizer_of_run = trainer.optimizer
-        return self._run
+            self._runs[root] = self._open_runs.enter_context(run)
+        return self._runs[root]
+
+
+class RunKeeper(StepResumer):
+    """It also saves, in Trainer's place."""
+
+    _root: str
+
+    def save(self, original: Original, model: Any, trial: Any = None, **kwargs: Any) -> None:
+        if trial is not None:
+            raise ConfigError("The trials of a hyperparameter search cannot share checkpoints=. Leave it out.")
+        state = self._trainer.state
+        if state.best_global_step and state.best_global_step == state.global_step:
+            self._best = _Step(self._root, state.global_step)
+        elif self._last is not None and state.best_global_step == self._last.step:  # evaluated after its save
+            self._best = self._last
+        progress, other_files = self._write_progress(lambda: original(model, trial, **kwargs))
+        best_root, best_step = self._best or (None, None)
+        is_best_here = best_root == self._root
+        run = self._run_in(self._root)
+        run.spare([best_step] if best_step is not None and is_best_here else [])
+        extra = {_STATE_FILE: progress, _BEST_STEP: best_step, _BEST_ROOT: None if is_best_here else best_root}
+        run.save(state.global_step, extra)
+        self._last = _Step(self._root, state.global_step)
+        with self._ranks().fail_together():
+            if other_files:
+                raise ConfigError(
+                    f"{type(self._trainer).__name__} adds {listing(other_files, 3)} to Trainer's checkpoint folder, "
+                    "and checkpoints= would not keep that. Leave checkpoints= out."
+                )
+
+    def _write_progress(self, save_checkpoint: Callable[[], None]) -> tuple[str | None, list[str]]:
+        """The text of Trainer's state file, on the ranks that write one, and the names of any other files."""
+        state = self._trainer.state
+        best_elsewhere = state.best_model_checkpoint if self._best is None else None
+        with tempfile.TemporaryDirectory() as scratch:
+            with trainer_internals.saving_only_progress(self._trainer, scratch):
+                save_checkpoint()
+            files = {path.name: path for path in Path(scratch).rglob("*") if path.is_file()}
+            progress = files.pop(_STATE_FILE).read_text(encoding="utf-8") if _STATE_FILE in files else None
+        state.best_model_checkpoint = best_elsewhere  # Trainer may have named the temporary folder
+        return progress, sorted(files)

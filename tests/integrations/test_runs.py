@@ -106,7 +106,7 @@ def test_trainer_passes_over_a_truncated_one_and_still_takes_a_folder_of_its_own
     assert models.distance(moved.model.state_dict(), resumed.model.state_dict()) == 0
 
 
-def steps_taken_by(trainer):
+def steps_taken_by(trainer, resume=True):
     steps = []
 
     class Count(TrainerCallback):
@@ -114,7 +114,7 @@ def steps_taken_by(trainer):
             steps.append(state.global_step)
 
     trainer.add_callback(Count())
-    trainer.train(resume_from_checkpoint=True)
+    trainer.train(resume_from_checkpoint=resume)
     return steps
 
 
