@@ -128,6 +128,6 @@ fsspec.register_implementation("store", ObjectStore, clobber=True)
 
 
 def files_in(folder):
-    """But for the claims."""
+    """But for the claims, and for the unfinished uploads of killed ranks, which no listing of a store shows."""
     paths = [path for path in Path(folder).rglob("*") if path.is_file() and not path.name.startswith(".distgroups-")]
-    return sorted(str(path.relative_to(folder)) for path in paths)
+    return sorted(str(path.relative_to(folder)) for path in paths if path.suffix != ".uploading")
