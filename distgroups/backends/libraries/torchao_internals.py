@@ -13,7 +13,7 @@ _QUANTIZING_SUFFIXES = ("8bit", "4bit", "Fp8")
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor inside a float8 training weight, which has the same values. Any other is returned as it is."""
-    return _inner_tensor(tensor) if _is_float8_weight(tensor) else tensor
+    return _inner_tensor(tensor) if type(tensor) is not torch.Tensor and _is_float8_weight(tensor) else tensor
 
 
 def forget_scale(tensor: Any) -> None:

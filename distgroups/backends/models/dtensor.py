@@ -37,6 +37,7 @@ class DTensorAdapter(Adapter):
         self._records: dict[tuple[int, str], Record] = {}  # by module id and attribute
         self._batch_meshes: dict[int, Any] = {}  # those that FSDP2 reduces over, by id
         self._shards: dict[Hashable, _Shard] = {}
+        self._shards_by_id: dict[int, _Shard] = {}
         self._spreads: dict[Hashable, Spread] = {}
 
     def module_types(self) -> tuple[type, ...]:
@@ -64,20 +65,27 @@ class DTensorAdapter(Adapter):
 
     @reads("torch")
     def piece(self, tensor: Any) -> Piece:
-        # A model's layers repeat a few shapes.
-        key = (id(tensor.device_mesh), tensor.placements, tensor.shape)
-        if key not in self._shards:
-            self._shards[key] = _Shard(_locate(tensor), self.spread(tensor).replicas)
-        region, replicas = self._shards[key]
+        region, replicas = self._shard(tensor)
         return Piece(region, _local_data(tensor, region), replicas)
 
     @reads("torch")
     def piece_like(self, tensor: Any, other: Any) -> Piece:
-        if other.placements != tensor.placements:
+        if other._spec is not tensor._spec and other.placements != tensor.placements:
             # The one collective here: a Partial gradient has no value until it is summed.
             other = other.redistribute(placements=tensor.placements)
-        piece = self.piece(tensor)
-        return piece._replace(data=_local_data(other, piece.region))
+        region, replicas = self._shard(tensor)
+        return Piece(region, _local_data(other, region), replicas)
+
+    def _shard(self, tensor: Any) -> _Shard:
+        """A model's layers repeat a few shapes, and a parameter is asked about again for each of its moments."""
+        if id(tensor) not in self._shards_by_id:
+            key = (id(tensor.device_mesh), tensor.placements, tensor.shape)
+            if key not in self._shards:
+                self._shards[key] = _Shard(_locate(tensor), self.spread(tensor).replicas)
+            if id(tensor) not in self._fully_sharded:  # so it may be gone soon, and its id be another's
+                return self._shards[key]
+            self._shards_by_id[id(tensor)] = self._shards[key]
+        return self._shards_by_id[id(tensor)]
 
     def gradient_needs_collective(self, tensor: Any) -> bool:
         return tensor.grad is not None and tensor.grad.placements != tensor.placements
@@ -215,4 +223,4 @@ def _counterparts(one_copy: list[int]) -> frozenset[int]:
 
 def _local_data(tensor: Any, region: Region) -> torch.Tensor:
     local = unwrapped(tensor._local_tensor).detach()
-    return local if region.numel else local.new_empty(region.sizes)  # an empty shard's shape is arbitrary
+    return local.new_empty(region.sizes) if 0 in region.sizes else local  # an empty shard's shape is arbitrary

@@ -15,6 +15,8 @@ MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(rf"step-(\d+)-({SAVE_ID.pattern})")
 RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 ABANDONED = "abandoned"  # an empty file in a step that the run has gone back from
+REPLACED = "replaced"  # likewise, in the first copy of a step that was saved again. It is that step's reserve.
+MARKS = (ABANDONED, REPLACED)
 UNFINISHED = "unfinished"  # an empty file in a step while it is written or deleted. A manifest outranks it.
 SEEN_BY = "seen-by-"  # in the names of the empty files by which ranks find out whether they share a disk
 _USERS_OBJECT = re.compile(r"state\[.+\]")  # the stored name of what `state=` was given
@@ -30,11 +32,6 @@ OWN_RECORD = "own"  # the whole key of an `OwnRecord`, as bytes
 def step_folder(step: int, save_id: str) -> str:
     """No two saves have the same, so nothing is ever replaced, and no node can remember that it did not exist."""
     return f"step-{step:08d}-{save_id}"
-
-
-def abandoned_link(name: str) -> str:
-    """`ABANDONED` for a step that is a link. It lies beside the link, since the folder behind it is another run's."""
-    return f"{ABANDONED}-{name}"
 
 
 def rank_file(number: int) -> str:

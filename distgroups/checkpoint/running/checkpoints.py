@@ -141,7 +141,7 @@ class Checkpoints:
             return 0
         self.extra = folder.manifest.model.extra
         self._run_id = folder.manifest.run_id
-        self._retention.after_resume(folder, is_rollback=step is not None)
+        self._retention.after_resume(folder, is_rollback=step is not None, ranks=ranks)
         # An unbroken run made its iterators long ago, so making them anew must not move the generators on.
         preserved = functools.partial(self._objects.random.preserved, self._objects.generators)
         around_resumed_iterators(self._patches, preserved)

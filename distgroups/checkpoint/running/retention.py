@@ -20,7 +20,9 @@ from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.run_manifest import (
     ABANDONED,
     MANIFEST,
+    MARKS,
     RANK_FILE,
+    REPLACED,
     SEEN_BY,
     STEP_FOLDER,
     UNFINISHED,
@@ -30,7 +32,7 @@ from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.storage.claims import Claim, TakenOverError
 from distgroups.checkpoint.storage.interface import PARTIAL, Storage, explained
 from distgroups.checkpoint.stored import steps
-from distgroups.checkpoint.stored.steps import MARKS, REPLACED, StepFolder
+from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.ranks.collectives import Ranks
 
 
@@ -52,9 +54,13 @@ class Retention:
         self._told_of: set[str] = set()
         self._is_tidy = False  # whether the last save has deleted all that it meant to
 
-    def after_resume(self, folder: StepFolder, is_rollback: bool) -> None:
-        with explained("read", self.root):
-            self.spared = self.spared.union(*(one.manifest.spared for one in [folder, *self._newest_after(folder)]))
+    def after_resume(self, folder: StepFolder, is_rollback: bool, ranks: Ranks) -> None:
+        """Collective."""
+        spared: list[int] = []
+        with ranks.fail_at_next_collective(long_running=True), explained("read", self.root):
+            if ranks.is_first:
+                spared = [step for one in [folder, *self._newest_after(folder)] for step in one.manifest.spared]
+        self.spared = self.spared.union(ranks.broadcast(spared))
         self._last, self._last_good = folder.name, folder.manifest
         self._resumed, self._is_rollback = folder, is_rollback
         self._staying.clear()

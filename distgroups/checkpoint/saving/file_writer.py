@@ -47,7 +47,8 @@ class FileWriter(contextlib.AbstractContextManager["FileWriter"]):
 
     def write(self, data: torch.Tensor) -> None:
         """A part of one tensor, on any device."""
-        content = as_bytes(data).cpu()
+        is_plain = data.is_cpu and data.is_contiguous() and not data.is_conj() and not data.is_neg()
+        content = data if is_plain else as_bytes(data).cpu()
         if not content.nbytes:
             return
         self._skip_to_data()

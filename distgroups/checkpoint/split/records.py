@@ -47,10 +47,12 @@ def join_planned_groups(plan: Plan | None, view: GlobalView, ranks: Ranks) -> Sa
 
 def _by_record(states: Mapping[str, ParamState], view: GlobalView) -> dict[str, list[int]]:
     """Most records are alike, so each travels once, with the numbers that its parameters have in the catalog."""
+    distinct = {id(record): record for record in states.values()}
+    texts = {its_id: json.dumps(record.model_dump()) for its_id, record in distinct.items()}
     numbers_by_record = defaultdict(list)
     for number, entry in enumerate(view.whole):
         if entry.name in states:
-            numbers_by_record[json.dumps(states[entry.name].model_dump())].append(number)
+            numbers_by_record[texts[id(states[entry.name])]].append(number)
     return numbers_by_record
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -142,28 +142,26 @@ def describe_states(
     """By name. Every rank of a mesh must ask, since state made from a Partial gradient has yet to be summed."""
     described = {}
     immovable = []
+    known: dict[Hashable, _Fields] = {}  # most parameters' states are alike, and training waits for this
     for param in params:
         stepped = param.for_state.stepped_piece()
+        is_empty = 0 in stepped.region.sizes
         # A shard that is empty has no state under FSDP1, and under ZeRO only that of its neighbours.
-        state = param.state if stepped.region.numel or is_dtensor(param.for_state.stepped) else {}
-        fields = {}
+        state = param.state if not is_empty or is_dtensor(param.for_state.stepped) else {}
+        likeness = _likeness(param, state)
+        if likeness not in known:
+            known[likeness] = _describe_fields(param, state)
+        record, numbers, unfit = known[likeness]
+        immovable += [Problem(param.name, f"{field} of {type(param.delegate).__name__}") for field in unfit]
         items = _master_items(param, shapes[param.name])
-        for field, value in state.items():
-            its_field = _describe_field(param, field, value)
-            if its_field is None:
-                immovable.append(Problem(param.name, f"{field} of {type(param.delegate).__name__}"))
-                continue
-            fields[field] = its_field
-            if isinstance(its_field, ElementwiseField | WholeField):
-                shape = tuple(value.shape) if isinstance(its_field, WholeField) else shapes[param.name]
-                piece = piece_of(param, value, its_field)
-                if stepped.region.numel:
-                    items.append(ShardedItem(state_key(param.name, field), TensorSpec(shape, value.dtype), piece))
-        is_first = stepped.region.numel and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
-        dtype = dtype_name(param.held.stepped.dtype)
-        record = ParamState(dtype=dtype, master=_stores_master(param), fields=fields) if is_first else None
-        numbers = [one.value for one in fields.values() if isinstance(one, ScalarField)]
-        described[param.name] = DescribedState(items, numbers, record)
+        for field, its_field in record.fields.items():
+            if its_field.kind == "elementwise" or its_field.kind == "whole":
+                piece = piece_of(param, state[field], its_field)
+                shape = piece.region.frame if its_field.kind == "whole" else shapes[param.name]
+                if not is_empty:
+                    items.append(ShardedItem(state_key(param.name, field), TensorSpec(shape, piece.data.dtype), piece))
+        is_first = not is_empty and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
+        described[param.name] = DescribedState(items, numbers, record if is_first else None)
     if immovable:
         raise CheckpointError(
             "This optimizer state is neither one value for each element nor one for the tensor, "
@@ -172,6 +170,39 @@ def describe_states(
             "With a WholeTensorOptimizer, tensors of any shape do move, also in lists and dicts. Other objects do not."
         )
     return described
+
+
+class _Fields(NamedTuple):
+    record: ParamState
+    numbers: list[Any]
+    unfit: list[Any]  # the fields that could not be put back under another sharding
+
+
+def _likeness(param: NamedParam, state: Mapping[str, Any]) -> Hashable:
+    """Equal for parameters whose fields are described alike. Only states like Adam's are known to be."""
+    stepped = param.held.stepped
+    shape = param.for_state.stepped.shape
+    likeness: list[Hashable] = [stepped.dtype, param.held.param.dtype]
+    for field, value in state.items():
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if is_dense and value.ndim > 0 and value.shape == shape and value.is_contiguous() and stepped.is_contiguous():
+            likeness.append((field, value.dtype))
+        elif field == "step" and is_dense and value.ndim == 0:
+            likeness.append((field, value.dtype, value.item()))
+        elif field == "step" and type(value) is int:
+            likeness.append((field, int, value))
+        else:
+            return param.name
+    return tuple(likeness)
+
+
+def _describe_fields(param: NamedParam, state: Mapping[str, Any]) -> _Fields:
+    described = {field: _describe_field(param, field, value) for field, value in state.items()}
+    fields = {field: one for field, one in described.items() if one is not None}
+    unfit = [field for field in described if field not in fields]
+    dtype = dtype_name(param.held.stepped.dtype)
+    record = ParamState(dtype=dtype, master=_stores_master(param), fields={} if unfit else fields)
+    return _Fields(record, [one.value for one in fields.values() if isinstance(one, ScalarField)], unfit)
 
 
 def _stores_master(param: NamedParam) -> bool:
@@ -216,6 +247,6 @@ def dim_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def piece_of(param: NamedParam, tensor: torch.Tensor, described: ElementwiseField | WholeField) -> Piece:
-    if isinstance(described, WholeField):
+    if described.kind == "whole":
         return Piece.whole(tensor, param.for_state.stepped_piece().replicas)
     return param.for_state.piece_in(tensor)

@@ -13,6 +13,7 @@ from distgroups.checkpoint.format import names, saved_folder
 from distgroups.checkpoint.format.run_manifest import (
     ABANDONED,
     MANIFEST,
+    MARKS,
     OPTIMIZER,
     RANK_FILE,
     SEEN_BY,
@@ -24,9 +25,6 @@ from distgroups.checkpoint.format.run_manifest import (
 )
 from distgroups.checkpoint.storage.interface import ShortFileError, Storage
 from distgroups.checkpoint.storage.locations import FileLocation
-
-REPLACED = "replaced"  # as `ABANDONED`, in the first copy of a step that was saved again. It is that step's reserve.
-MARKS = (ABANDONED, REPLACED)
 
 
 class StepFolder:
