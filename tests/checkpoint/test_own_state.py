@@ -372,7 +372,10 @@ class Holder:
 
 def saves_objects_that_differ(folder):
     model, rank = DistributedDataParallel(nn.Linear(2, 2)), dist.get_rank()
-    objects = {"ema": Holder(weight=torch.ones(2), mean=torch.full((2,), rank + 3.0)), "position": Holder(at=rank + 5)}
+    objects = {
+        "ema": Holder(weight=torch.ones(2), mean=torch.full((2,), rank + 3.0)),
+        "position": Holder(at=torch.tensor(rank + 5.0)),
+    }
     with dg.Checkpoints(folder, dg.Catalog.of(model), model, state=objects) as run:
         run.save(1)
 

@@ -37,7 +37,7 @@ def test_a_run_moves_from_zero3_to_fsdp2_through_s3(s3_endpoint, bucket, cli):
     assert models.distance(weights, models.reference(steps=6)) < 5e-6
     run, s3 = Marked(f"{bucket}/run").run, use_s3(s3_endpoint)
     assert run.steps() == [5, 6]
-    assert len(s3.find(f"{bucket}/run")) == 6
+    assert len(s3.find(f"{bucket}/run")) == 2 * 3 + 1  # and the claim
     assert len(s3.find(f"{bucket}/model")) == 5
     assert cli("diff", f"{bucket}/run", f"{bucket}/model")[0] == cli("digest", run.path(5), "--version", 2)[0] == 0
     assert cli("diff", run.path(5), f"{bucket}/model")[0] == 1

@@ -65,9 +65,9 @@ class OwnState:
         if self.has_same_ranks:
             self._take(files.own_file(ranks.members.index(ranks.rank)), names - alike)
         elif names - alike:
-            # An EMA must not be lost because its BatchNorm statistics differ. A position or a seed is one rank's.
-            first = files.own_file(files.first_file_here())
-            self.from_lowest_rank = [name for name in sorted(names - alike) if _has_weights(first, name)]
+            # An EMA must not be lost because its BatchNorm statistics differ. A loss or a position is one rank's.
+            first, last = files.own_file(files.first_file_here()), files.own_file(files.last_file_here())
+            self.from_lowest_rank = [name for name in sorted(names - alike) if _share_weights(first, last, name)]
             self._take(first, set(self.from_lowest_rank))
         if alike:
             self._take(files.own_file(files.first_file_here()), alike)
@@ -123,6 +123,12 @@ class OwnState:
             ) from error
 
 
-def _has_weights(own: OwnFile, name: str) -> bool:
-    keys = values.tensor_keys(own.record.objects.get(name))
-    return any(key not in own.source.specs or own.source.specs[key].dtype.is_floating_point for key in keys)
+def _share_weights(first: OwnFile, last: OwnFile, name: str) -> bool:
+    """Whether two ranks' copies of an object have a DTensor or a floating-point tensor in common."""
+    for key in values.tensor_keys(first.record.objects.get(name)):
+        if key.startswith(SHARDED):
+            return True
+        is_equal = first is not last and first.record.digests[key] == last.record.digests.get(key)
+        if is_equal and first.source.specs[key].dtype.is_floating_point:
+            return True
+    return False

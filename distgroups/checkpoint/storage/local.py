@@ -121,6 +121,7 @@ class LocalStorage(Storage):
                 raise OSError(errno.ENOENT, f"{path} is a link to {os.readlink(path)}, which does not exist")
 
     def is_link(self, name: str) -> bool:
+        _wait_if_listed(self._folder / name)
         return (self._folder / name).is_symlink()
 
     def sync(self) -> None:

@@ -81,6 +81,9 @@ class RankFiles(contextlib.ExitStack):
             raise self._elsewhere("the first file of any node")
         return firsts[0]
 
+    def last_file_here(self) -> int:
+        return self._numbers_here[-1]
+
     def own_file(self, number: int) -> OwnFile:
         self.require_file(number)
         if number not in self._own_files:
