@@ -2,6 +2,7 @@
 
 import fractions
 import warnings
+from fractions import Fraction
 
 import pytest
 import torch
@@ -166,8 +167,10 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(backend, make_model, tmp_p
 
 
 class KeepsACount(torch.optim.SGD):
+    """In an object that only pickle can store."""
+
     def step(self, closure=None):
-        self.state["count"] = self.state.get("count", 0) + 1
+        self.state["count"] = self.state.get("count", Fraction(0)) + 1
         return super().step(closure)
 
 
@@ -183,7 +186,7 @@ def immovable(folder):
 
 def test_state_that_has_no_name_is_saved_by_trainer_with_one_warning(tmp_path):
     assert ranks.run(2, immovable, tmp_path) == [1, 0]
-    assert torch.load(tmp_path / "checkpoint-3/optimizer.pt", weights_only=True)["state"]["count"] == 3
+    assert torch.load(tmp_path / "checkpoint-3/optimizer.pt", weights_only=False)["state"]["count"] == 3
 
 
 def loss_scales(folder):
