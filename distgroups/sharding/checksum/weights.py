@@ -79,8 +79,12 @@ def _row_weight_digits(table: int) -> np.ndarray:
 
 def _splitmix64(seed: int, first: int, count: int) -> np.ndarray:
     """`count` outputs of the generator, after skipping `first`."""
-    steps = np.arange(first + 1, first + count + 1, dtype=np.uint64)
-    state = np.uint64(seed) + steps * np.uint64(0x9E3779B97F4A7C15)
+    return splitmix64_at(seed, np.arange(first, first + count, dtype=np.uint64))
+
+
+def splitmix64_at(seed: int, positions: np.ndarray) -> np.ndarray:
+    """The generator's outputs at these positions, which are uint64 and count from 0."""
+    state = np.uint64(seed) + (positions + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> np.uint64(31))

@@ -1,0 +1,1 @@
+"""Recording a run, making its reference, and explaining a difference."""

@@ -1,0 +1,143 @@
+"""A few numbers that stand for a tensor: they add over its shards, and keep lengths and angles.
+
+The flattened whole is cut into rows of `SIZE` elements. Each column gets a sign, and each row a sign and a rotation.
+The sketch is the sum of the rows. The constants are SplitMix64's outputs from the seed: output c has the sign of
+column c in its top bit, and output ``SIZE + r``, modulo ``2 * SIZE``, is row r's rotation, plus `SIZE` to negate it.
+
+The squared length of a sketch is that of the tensor on average, with a relative variance of at most ``4 / SIZE``
+whatever the values are. The rotations are what keeps that true of a rank-one matrix. A tensor of one row is exact.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from distgroups.sharding.checksum.runs import runs_of
+from distgroups.sharding.checksum.weights import splitmix64_at
+from distgroups.sharding.pieces import Piece
+
+Sketch = np.ndarray  # SIZE float64 numbers
+Magnitudes = np.ndarray  # how many elements are of each size in MAGNITUDES, as float64
+
+SIZE = 241  # a prime, so that the rows of a sketch do not line up with those of a matrix
+ERROR = 1 / math.sqrt(SIZE)  # the most that a length's relative standard deviation can be
+# The lower end of each class of sizes. The first and the last class also take all that lies beyond them.
+MAGNITUDES = 4.0 ** np.arange(-28, 4)
+
+# Rows converted to float64 at once. A CPU wants them in its cache, and a GPU wants few launches.
+_CPU_ROWS = 1 << 10
+_GPU_ROWS = 1 << 13
+
+
+def seed_of(name: str) -> int:
+    """With a seed for each tensor, the sum of several tensors' sketches is a sketch of them all."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+
+
+def sketch(piece: Piece, seed: int) -> Sketch:
+    """The sketch of a tensor that has this piece's values, and zeros elsewhere. Only the result leaves the device."""
+    if piece.data.numel() == 0:
+        return np.zeros(SIZE)
+    with torch.no_grad():
+        # Rows of one rotation and sign are added up first, so that each sum is rotated only once.
+        sums = torch.zeros((2 * SIZE, SIZE), dtype=torch.float64, device=_working_device(piece.data))
+        add = _add_sparse if piece.data.is_sparse else _add_dense
+        add(sums, piece, seed)
+        return _rotated_total(sums, seed)
+
+
+def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
+    """How many of the piece's elements, times `scale`, are in each class of `MAGNITUDES`. Zeros are in none."""
+    if piece.data.is_sparse:
+        piece = Piece.whole(piece.data.coalesce().values())
+    by_exponent = torch.zeros(256, dtype=torch.int64, device=piece.data.device)
+    for _, values in _stretches(piece):
+        exponents = (values.float().view(torch.int32) >> 23).to(torch.uint8)  # the cast drops the sign
+        by_exponent += torch.bincount(exponents, minlength=256)
+    sizes = scale * 2.0 ** np.arange(-126, 128)  # the lowest exponent is that of zero, and the highest that of NaN
+    classes = np.searchsorted(MAGNITUDES[1:], sizes, side="right")
+    return np.bincount(classes, weights=by_exponent.cpu().numpy()[1:-1], minlength=len(MAGNITUDES))
+
+
+def length(values: Sketch) -> float:
+    """An estimate of the tensor's Euclidean norm. That of a difference of sketches is the tensors' distance."""
+    return math.hypot(*values.tolist())
+
+
+def best_factor(values: Sketch, reference: Sketch) -> float:
+    """The f that brings ``f * reference`` nearest to `values`.
+
+    Its standard deviation is at most ``2 * ERROR`` times the distance that remains, over the reference's length.
+    So it is exact where one tensor is a multiple of the other.
+    """
+    square = float(np.vdot(reference, reference))
+    return float(np.vdot(values, reference)) / square if square else math.nan
+
+
+def _working_device(data: torch.Tensor) -> torch.device:
+    return torch.device("cpu") if data.is_mps else data.device  # MPS has no float64
+
+
+def _stretches(piece: Piece) -> Iterator[tuple[int, torch.Tensor]]:
+    """Flat, real values that fit the scratch rows, each with its place in the flattened whole."""
+    limit = SIZE * (_CPU_ROWS if piece.data.is_cpu else _GPU_ROWS)
+    for run in runs_of(piece):
+        values = run.data.detach()
+        if values.is_complex():
+            values = torch.view_as_real(values)
+        values = values.reshape(-1)
+        start = run.start // values.element_size()
+        for offset in range(0, values.numel(), limit):
+            yield start + offset, values[offset : offset + limit]
+
+
+def _add_dense(sums: torch.Tensor, piece: Piece, seed: int) -> None:
+    scratch = sums.new_empty(0)
+    for start, values in _stretches(piece):
+        first_row, column = divmod(start, SIZE)
+        end = column + values.numel()
+        row_count = -(-end // SIZE)
+        if scratch.numel() < row_count * SIZE:
+            scratch = sums.new_empty(row_count * SIZE)
+        rows = scratch[: row_count * SIZE]
+        rows[:column].zero_()
+        rows[column:end].copy_(values)
+        rows[end:].zero_()
+        slots = _slots(seed, np.arange(first_row, first_row + row_count))
+        sums.index_add_(0, slots.to(sums.device), rows.view(row_count, SIZE))
+
+
+def _add_sparse(sums: torch.Tensor, piece: Piece, seed: int) -> None:
+    """A sparse embedding's gradient: each index has a slice of values, and an index may be repeated."""
+    data, region = piece.data.coalesce(), piece.region
+    strides = np.array(region.strides, dtype=np.int64)
+    starts = region.start + strides[: data.sparse_dim()] @ data.indices().cpu().numpy()
+    slice_shape = data.shape[data.sparse_dim() :]
+    within = strides[data.sparse_dim() :] @ np.indices(slice_shape).reshape(len(slice_shape), math.prod(slice_shape))
+    count = max(1, _CPU_ROWS * SIZE // len(within))
+    for first in range(0, len(starts), count):
+        rows, columns = np.divmod(np.add.outer(starts[first : first + count], within).ravel(), SIZE)
+        places = _slots(seed, rows) * SIZE + torch.from_numpy(columns)
+        values = data.values()[first : first + count].reshape(-1)
+        sums.view(-1).index_add_(0, places.to(sums.device), values.to(sums.device, sums.dtype))
+
+
+def _slots(seed: int, rows: np.ndarray) -> torch.Tensor:
+    """For each row its rotation, plus `SIZE` if it is negated."""
+    outputs = splitmix64_at(seed, (rows + SIZE).astype(np.uint64))
+    return torch.from_numpy((outputs % np.uint64(2 * SIZE)).astype(np.int64))
+
+
+def _rotated_total(sums: torch.Tensor, seed: int) -> Sketch:
+    top_bits = splitmix64_at(seed, np.arange(SIZE, dtype=np.uint64)) >> np.uint64(63)
+    column_signs = torch.from_numpy(1.0 - 2.0 * top_bits).to(sums.device)
+    padded = sums.new_zeros((SIZE, 2 * SIZE + 1))
+    torch.sub(sums[:SIZE], sums[SIZE:], out=padded[:, :SIZE]).mul_(column_signs)
+    # Read with rows that are one shorter, each row lies one place further to the right than the one above.
+    shifted = padded.view(-1)[: 2 * SIZE * SIZE].view(SIZE, 2 * SIZE)
+    return shifted.sum(0).view(2, SIZE).sum(0).cpu().numpy()
