@@ -1,5 +1,55 @@
 # What each finding's code means. `distgroups explain` prints this, and scripts/write_docs.py makes docs/codes.md of it.
 
+- title: Comparing runs
+  reported_by: compare and rehearse
+  codes:
+    gradient-scaled:
+      cause: >-
+        The gradient is the reference's times one factor, on all tensors or on some, such as the experts. Samples may
+        be reweighted as well.
+      remedy: >-
+        The loss must be a mean over all the ranks and micro-batches of a step. DDP, FSDP and ZeRO average over the
+        ranks, so a sum, or a loss that is divided by a constant or a global count, must be multiplied by their number.
+    samples-reweighted:
+      cause: >-
+        The gradient is made of the right backward passes, but they count unequally, or one is dropped. The usual case
+        is a mean of means over batches with uneven numbers of targets.
+      remedy: Sum the loss, and divide by the number of targets in the whole step. Clear gradients once for each step.
+    gradient-wrong:
+      cause: >-
+        The gradient differs in another way. It is also found where a loss rightly depends on its batch, as with
+        BatchNorm, a router's balance or negatives within a rank.
+      remedy: >-
+        Start at the tensor that is named first. Between its module and the loss, look for a collective that autograd
+        does not follow, or for a partial gradient that is never summed.
+    clip-differs:
+      cause: The gradients are equal before clipping, and not after it.
+      remedy: Take the norm over all shards, after the ranks are reduced. Use the wrapper's own clipping.
+    update-differs:
+      cause: >-
+        Equal gradients give other updates, or are stepped with another decay, betas, eps or momentum. An optimizer may
+        see shards where it needs whole tensors, or have lost its state at a resume.
+      remedy: Make the groups before wrapping, give such an optimizer whole tensors, and restore its state.
+    schedule-differs:
+      cause: The rates differ. A base rate that is scaled by the number of ranks, or by its root, is not counted.
+      remedy: >-
+        Step the scheduler once for each step of the optimizer, and restore its state at a resume. One that went
+        through `accelerator.prepare` is stepped once for each rank. If the schedule is sized from the dataset and the
+        number of ranks, it rightly differs: pass `--ignore schedule-differs`.
+    start-differs:
+      cause: The runs begin with other weights or buffers, or a resumed run begins at no step of the run that saved.
+      remedy: Set the buffers that `to_empty()` leaves unset. Check that the checkpoint is loaded, and is whole.
+    data-differs:
+      cause: A step has other samples. Which rank takes which does not count.
+      remedy: Restore the loader's position at a resume. Give two commands the same samples for each step.
+    random-differs:
+      cause: >-
+        A resumed step draws from a generator in another state. It is a warning if the gradients do not depend on it.
+      remedy: Save each rank's generators, and restore them after all else that draws from them.
+    not-compared:
+      cause: It cannot be told whether the runs are the same. The message gives the reason.
+      remedy: Do what the message says. Where one process cannot run the job, compare two commands with `--against`.
+
 - title: Training
   reported_by: watch and the framework callbacks
   codes:
@@ -109,7 +159,9 @@
         Split the layers, or change the rules, so that every stage has as many groups. Or use bf16 at ZeRO stage 1 with
         `"data_types": {"grad_accum_dtype": "fp32"}`.
     replicas-differ:
-      cause: Copies of a tensor that should be equal differ by a bit or more. Without any wrapper, this is a warning.
+      cause: >-
+        Copies of a tensor that should be equal differ by a bit or more. It is a warning until a wrapper or an
+        optimizer's step has had the model.
       remedy: Seed or load alike on every rank. If they should differ, pass `layout=dg.Layout(local=...)`.
     gradient-unreduced:
       cause: DDP or FSDP leaves out a trainable tensor, so its copies will drift apart. This is a warning.

@@ -44,7 +44,7 @@ class _Message(NamedTuple):
 class Ranks:
     """The ranks that take part in one public call, such as `save`. A lone process is a group of one.
 
-    Each collective here is one exchange through the store, except `all_reduce_sum`.
+    Each collective here is one exchange through the store, except the all-reduces.
     """
 
     def __init__(
@@ -149,12 +149,23 @@ class Ranks:
         """
         if self.size == 1 or not numbers:
             return list(numbers)
-        device: torch.device | None = torch.device("cpu")
-        if "cpu" not in dist.get_backend_config(self._process_group):
-            device = self._process_group.bound_device_id or model_device or torch.accelerator.current_accelerator()
+        device = self._collective_device(model_device)
         halves = torch.tensor([divmod(number, 1 << 32) for number in numbers], dtype=torch.int64, device=device)
         dist.all_reduce(halves, group=self._process_group)
         return [(high << 32) + low for high, low in halves.tolist()]
+
+    def all_reduce_floats(self, numbers: np.ndarray, model_device: torch.device | None = None) -> np.ndarray:
+        """As `all_reduce_sum`, for an array of floats, which it may overwrite."""
+        if self.size == 1 or not numbers.size:
+            return numbers
+        total = torch.from_numpy(numbers).to(self._collective_device(model_device))
+        dist.all_reduce(total, group=self._process_group)
+        return total.cpu().numpy()
+
+    def _collective_device(self, model_device: torch.device | None) -> torch.device | None:
+        if "cpu" in dist.get_backend_config(self._process_group):
+            return torch.device("cpu")
+        return self._process_group.bound_device_id or model_device or torch.accelerator.current_accelerator()
 
     def sum_in_store(self, numbers: Sequence[int]) -> list[int]:
         """As `all_reduce_sum`, in one exchange, which leaves the process group alone. Zeros are not sent."""
