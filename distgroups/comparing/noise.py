@@ -12,8 +12,8 @@ from distgroups.sharding.sketch import Sketch, length, seed_of
 
 # The most that one rounding changes a number, as a share of it.
 ROUNDING: dict[Precision, float] = {"fp32": 2.0**-24, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
-# Enough to reach what an fp32 run rounds more coarsely, such as Muon's bf16, and too little to hide a fault of 0.1%.
-_LEAST_DISTURBANCE = 2.0**-17
+# In fp32 this is more than a long sum loses, so that it takes any ReLU over its kink that rounding could.
+_LEAST_DISTURBANCE = 2.0**-20
 _BLOCK = 1 << 20
 
 

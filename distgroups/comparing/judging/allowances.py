@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _UPDATE_SHARE = 1e-3
 _MUON_SHARE = 0.05  # it orthogonalizes in bf16, whatever the run's precision
 
 
-def gradient_gaps(pair: StepPair) -> list[Gap]:
+def gradient_gaps(pair: StepPair, with_noise: bool = True) -> list[Gap]:
     """A tensor without a gradient counts as one with zeros."""
     with_gradient = {
         name: (or_zeros(job.gradient), or_zeros(reference.gradient))
@@ -38,7 +39,7 @@ def gradient_gaps(pair: StepPair) -> list[Gap]:
     allowed_share = max(_LEAST_SHARE, 2 * rounding)
     if pair.runs.precision == "fp32":  # in half precision the drift is too large to be bounded, and is measured
         allowed_share += _drift(pair, [name for name in sizes if sizes[name] > 10 * floor])
-    noise = _measured_noise(pair, "gradient_noise", sizes)
+    noise = _measured_noise(pair, "gradient", sizes) if with_noise else dict.fromkeys(sizes, 0.0)
     return [
         Gap(name, job, reference, max(allowed_share * sizes[name] + floor, noise[name]))
         for name, (job, reference) in with_gradient.items()
@@ -67,7 +68,7 @@ def update_gaps(pair: StepPair, rate_ratios: Mapping[str, float]) -> list[Gap]:
         if job.update is not None and reference.update is not None and math.isfinite(ratio):
             updates[name] = (job.update, ratio * reference.update)
     sizes = {name: length(reference) for name, (_, reference) in updates.items()}
-    noise = _measured_noise(pair, "update_noise", sizes)
+    noise = _measured_noise(pair, "update", sizes)
     gaps = []
     for name, (job_update, reference_update) in updates.items():
         # The optimizer's state carries the errors of earlier steps.
@@ -109,18 +110,28 @@ def _drift(pair: StepPair, names: list[str]) -> float:
     return 5 * smooth + 3 * at_kinks
 
 
-def _measured_noise(pair: StepPair, field: str, sizes: Mapping[str, float]) -> dict[str, float]:
-    """What the measured noise allows each tensor, or 0. One repeat may be lucky, so others' noise counts too."""
+def _measured_noise(
+    pair: StepPair, quantity: Literal["gradient", "update"], sizes: dict[str, float]
+) -> dict[str, float]:
+    """What the measured noise allows each tensor, or 0.
 
-    def noise_in(step: StepPair, name: str) -> float:
-        return max(getattr(tensor, field) or 0.0 for tensor in step.tensors.get(name, [TensorStep()]))
+    Noise comes in bursts, as when a ReLU flips. So a tensor is also allowed what is usual in other steps and tensors.
+    """
+    if not is_measured(pair):
+        return dict.fromkeys(sizes, 0.0)
 
-    noise = {name: noise_in(pair, name) for name in sizes}
+    def noise_of(tensor: TensorStep) -> float | None:
+        return tensor.gradient_noise if quantity == "gradient" else tensor.update_noise
+
+    noise = {name: max(noise_of(tensor) or 0.0 for tensor in pair.tensors[name]) for name in sizes}
     usual_share = statistics.median([noise[name] / size for name, size in sizes.items() if size] or [0.0])
+    steps = [*pair.runs.job.steps, *pair.runs.reference.steps]
     allowed = {}
     for name, size in sizes.items():
-        luck = 1 + 16 / max(1, pair.runs.numel(name)) ** 2  # the fewer the elements, the likelier
-        allowed[name] = _NOISE_FACTOR * luck * max(noise[name], usual_share * size)
+        by_step = [noise_of(step.tensors[name]) for step in steps if name in step.tensors]
+        usual = statistics.median([one for one in by_step if one is not None] or [0.0]) if quantity == "gradient" else 0
+        luck = 1 + 16 / max(1, pair.runs.numel(name)) ** 2  # the fewer the elements, the likelier a near miss
+        allowed[name] = _NOISE_FACTOR * luck * max(noise[name], usual, usual_share * size)
     return allowed
 
 

@@ -105,7 +105,7 @@ def _scaled(pair: StepPair, gaps: Sequence[Gap], wrong: Sequence[Gap], factor: f
     if not unscaled:
         subject = "every gradient"
     elif not any(runs.facts(name).role in roles for name in unscaled):
-        subject = f"the gradient of {name_list(names)} (the role {listing(roles)})"
+        subject = f"the gradient of {name_list(names)} (in the role{'s' * (len(roles) > 1)} {listing(roles)})"
     else:
         subject = f"the gradient of {name_list(names)}"
     seen = f"{subject} is {times(factor)} times that of {runs.other}."
@@ -185,12 +185,14 @@ def _wrong(pair: StepPair, wrong: Sequence[Gap]) -> Finding:
         sentences.append(f"It is the first in the backward pass. Then {name_list(names_of(wrong[1:]))} differ too.")
     if not first.job.any():
         sentences.append("The job gives it no gradient. Look for `detach()`, or a collective outside autograd.")
+    elif not math.isfinite(first.distance):
+        sentences.append("Look for a batch without targets, whose mean is 0/0, or for an overflow in the reduction.")
     else:
         sentences.append(
             "Look between its module and the loss for a collective that autograd does not follow, such as "
             "`dist.all_gather`, or for a part of its gradient that is never summed over the ranks."
         )
-    sentences += _other_causes(pair)
+        sentences += _other_causes(pair)
     finding = pair.finding(codes.GRADIENT_WRONG, sentences, "backward", names_of(wrong))
     return replace(finding, line=runs.facts(first.name).line or finding.line)
 
@@ -211,7 +213,7 @@ def _other_causes(pair: StepPair) -> list[str]:
     causes = []
     dependence = list(dict.fromkeys([*runs.job.batch_dependence, *runs.reference.batch_dependence]))
     if runs.kind != "resumed" and runs.counts():
-        known = listing(dependence, 3, "; ") or "as with negatives or statistics taken within a batch"
+        known = listing(dependence, 3, "; ") or "one with negatives or statistics within a batch, for example"
         causes.append(f"A loss that rightly depends on its batch may be the cause: {known}.")
     if len({batch.tokens for batch in batches}) > 1 and not reweighting.can_fit(pair):
         advice = f" With at most {MAX_PASSES} backward passes a step, that can be told." * (len(batches) > MAX_PASSES)

@@ -63,21 +63,21 @@ def start_differs(pair: StepPair) -> Finding | None:
     unmatched += [name for name in job if name in reference and not _has_one_shape(runs, name)]
     if unmatched:
         sentences = [
-            f"the model is not that of {runs.other}: {name_list(unmatched)} are in one only, or have other shapes.",
+            f"the model is not that of {runs.other}. In one only, or of another shape: {name_list(unmatched)}.",
             "Both runs must build the same model, under the same names.",
         ]
         return pair.finding(codes.START_DIFFERS, sentences, "model", unmatched)
     weights = outside(_start_gaps(runs, job, reference))
     if weights:
         sentences = [
-            f"the weights are not those of {runs.other}: {name_list(names_of(weights))} are {how_far(weights)}.",
+            f"the weights are not those of {runs.other}: {how_far(weights)} in {name_list(names_of(weights))}.",
             _cause_of_weights(runs, is_partial=len(weights) < len(job) / 2),
         ]
         return pair.finding(codes.START_DIFFERS, sentences, "model", names_of(weights))
     buffers = outside(_start_gaps(runs, pair.job.buffers, pair.reference.buffers))
     if buffers:
         sentences = [
-            f"the buffers are not those of {runs.other}: {name_list(names_of(buffers))} are {how_far(buffers)}.",
+            f"the buffers are not those of {runs.other}: {how_far(buffers)} in {name_list(names_of(buffers))}.",
             "`to_empty()` leaves a buffer unset, and a state dict has none that is not persistent. "
             "Compute it again, or save it.",
         ]

@@ -15,6 +15,7 @@ from distgroups.comparing.judging.verdict import Notes, Verdict
 from distgroups.comparing.record import Record
 
 _BEYOND_DOUBT = 30  # times the allowance. Rounding that was not measured is not expected to reach this.
+_BEYOND_CHANCE = 64  # elements. The errors of fewer may have any shape.
 _PLAIN_OPTIMIZERS = (None, "SGD", "Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")  # the allowances are made for them
 
 
@@ -67,8 +68,9 @@ def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
     if pair.job.is_skipped or pair.reference.is_skipped:
         return None
     gaps = notes.gradients[pair.number] = allowances.gradient_gaps(pair)
-    if outside(gaps):
-        return _gradient_difference(pair, gaps)
+    difference = _gradient_difference(pair, gaps)
+    if difference is not None:
+        return difference
     random = inputs.random_differs(pair, gradients_differ=False)
     if random is not None:
         notes.add(random)
@@ -78,28 +80,35 @@ def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
     return _update_difference(pair, gaps, notes)
 
 
-def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference:
+def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference | None:
+    strict_gaps = allowances.gradient_gaps(pair, with_noise=False)
+    if not outside(strict_gaps):
+        return None
     other = pair.runs.other
     broken = [gap.name for gap in gaps if not math.isfinite(gap.size)]
     if broken:
         seen = f"{other} has NaN or infinity in the gradient of {name_list(broken)}."
         return Difference(pair.finding(codes.NOT_COMPARED, [seen, "`distgroups watch` finds the cause."], "backward"))
-    random = inputs.random_differs(pair, gradients_differ=True)
-    if random is not None:
-        return Difference(random)
     wrong = outside(gaps)
+    random = inputs.random_differs(pair, gradients_differ=True)
+    if random is not None and wrong:
+        return Difference(random)
+    # Rounding makes neither a common factor nor other weights on the passes, so these count even within the noise.
+    finding = gradients.explain(pair, strict_gaps)
+    if finding.code != codes.GRADIENT_WRONG and sum(map(pair.runs.numel, finding.names)) >= _BEYOND_CHANCE:
+        return Difference(finding)
+    if not wrong:
+        return None
     finding = gradients.explain(pair, gaps)
-    is_explained = finding.code != codes.GRADIENT_WRONG
     generators = inputs.drawn_noise(pair)
-    if generators and not is_explained:
+    if generators and finding.code == codes.GRADIENT_WRONG:
         sentences = [
             f"the gradient is {how_far(wrong)}, but the step draws random numbers ({', '.join(generators)}), "
             f"and {other} draws others.",
             "To compare, draw the noise in the dataset, as a part of each sample, or turn it off.",
         ]
         return Difference(pair.finding(codes.NOT_COMPARED, sentences, "backward"))
-    is_certain = is_explained and pair.runs.precision == "fp32"
-    return Difference(finding, may_be_rounding=not is_certain and _may_be_rounding(pair, wrong))
+    return Difference(finding, may_be_rounding=_may_be_rounding(pair, wrong))
 
 
 def _update_difference(pair: StepPair, gradient_gaps: list[Gap], notes: Notes) -> Difference | None:

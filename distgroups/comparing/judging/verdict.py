@@ -91,7 +91,7 @@ class Notes:
         if runs.kind != "resumed" and runs.counts() and all(map(_has_even_batches, self.same)):
             unseen.append("a mean of means: all batches had one number of targets. Compare on samples of uneven length")
         if not any(map(_clips, self.same)):
-            unseen.append("clipping: no gradient was clipped in these steps")
+            unseen.append("clipping: none was seen to change a gradient in these steps")
         return unseen
 
 
