@@ -29,6 +29,7 @@ ERROR = 1 / math.sqrt(SIZE)  # the most that a length's relative standard deviat
 # The lower end of each class of sizes. The first and the last class also take all that lies beyond them.
 MAGNITUDES = 4.0 ** np.arange(-28, 4)
 
+_SLOTS = 2 * SIZE  # a row's slot is its rotation, plus SIZE if it is negated
 # Rows converted to float64 at once. A CPU wants them in its cache, and a GPU wants few launches.
 _CPU_ROWS = 1 << 10
 _GPU_ROWS = 1 << 13
@@ -43,12 +44,18 @@ def sketch(piece: Piece, seed: int) -> Sketch:
     """The sketch of a tensor that has this piece's values, and zeros elsewhere. Only the result leaves the device."""
     if piece.data.numel() == 0:
         return np.zeros(SIZE)
-    with torch.no_grad():
-        # Rows of one rotation and sign are added up first, so that each sum is rotated only once.
-        sums = torch.zeros((2 * SIZE, SIZE), dtype=torch.float64, device=_working_device(piece.data))
-        add = _add_sparse if piece.data.is_sparse else _add_dense
-        add(sums, piece, seed)
-        return _rotated_total(sums, seed)
+    device = torch.device("cpu") if piece.data.is_mps else piece.data.device  # MPS has no float64
+    if not piece.data.is_sparse and piece.region.span <= _SLOTS * SIZE:
+        parts = (_rotated_sum(rows, slots, seed) for rows, slots in _rows(piece, seed, device))
+        return sum(parts, np.zeros(SIZE))
+    # Rows of one slot are added up first, which is many times faster than rotating each.
+    sums = torch.zeros((_SLOTS, SIZE), dtype=torch.float64, device=device)
+    if piece.data.is_sparse:
+        _add_sparse(sums, piece, seed)
+    else:
+        for rows, slots in _rows(piece, seed, device):
+            sums.index_add_(0, slots.to(device), rows)
+    return _rotated_sum(sums, torch.arange(_SLOTS, device="cpu"), seed)
 
 
 def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
@@ -79,10 +86,6 @@ def best_factor(values: Sketch, reference: Sketch) -> float:
     return float(np.vdot(values, reference)) / square if square else math.nan
 
 
-def _working_device(data: torch.Tensor) -> torch.device:
-    return torch.device("cpu") if data.is_mps else data.device  # MPS has no float64
-
-
 def _stretches(piece: Piece) -> Iterator[tuple[int, torch.Tensor]]:
     """Flat, real values that fit the scratch rows, each with its place in the flattened whole."""
     limit = SIZE * (_CPU_ROWS if piece.data.is_cpu else _GPU_ROWS)
@@ -96,25 +99,25 @@ def _stretches(piece: Piece) -> Iterator[tuple[int, torch.Tensor]]:
             yield start + offset, values[offset : offset + limit]
 
 
-def _add_dense(sums: torch.Tensor, piece: Piece, seed: int) -> None:
-    scratch = sums.new_empty(0)
+def _rows(piece: Piece, seed: int, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Blocks of rows in float64, with the slot of each row. A block is overwritten by the next."""
+    scratch = torch.empty(0, dtype=torch.float64, device=device)
     for start, values in _stretches(piece):
         first_row, column = divmod(start, SIZE)
         end = column + values.numel()
         row_count = -(-end // SIZE)
         if scratch.numel() < row_count * SIZE:
-            scratch = sums.new_empty(row_count * SIZE)
+            scratch = scratch.new_empty(row_count * SIZE)
         rows = scratch[: row_count * SIZE]
         rows[:column].zero_()
         rows[column:end].copy_(values)
         rows[end:].zero_()
-        slots = _slots(seed, np.arange(first_row, first_row + row_count))
-        sums.index_add_(0, slots.to(sums.device), rows.view(row_count, SIZE))
+        yield rows.view(row_count, SIZE), _slots(seed, np.arange(first_row, first_row + row_count))
 
 
 def _add_sparse(sums: torch.Tensor, piece: Piece, seed: int) -> None:
     """A sparse embedding's gradient: each index has a slice of values, and an index may be repeated."""
-    data, region = piece.data.coalesce(), piece.region
+    data, region = piece.data.detach().coalesce(), piece.region
     strides = np.array(region.strides, dtype=np.int64)
     starts = region.start + strides[: data.sparse_dim()] @ data.indices().cpu().numpy()
     slice_shape = data.shape[data.sparse_dim() :]
@@ -128,16 +131,16 @@ def _add_sparse(sums: torch.Tensor, piece: Piece, seed: int) -> None:
 
 
 def _slots(seed: int, rows: np.ndarray) -> torch.Tensor:
-    """For each row its rotation, plus `SIZE` if it is negated."""
     outputs = splitmix64_at(seed, (rows + SIZE).astype(np.uint64))
-    return torch.from_numpy((outputs % np.uint64(2 * SIZE)).astype(np.int64))
+    return torch.from_numpy((outputs % np.uint64(_SLOTS)).astype(np.int64))
 
 
-def _rotated_total(sums: torch.Tensor, seed: int) -> Sketch:
+def _rotated_sum(rows: torch.Tensor, slots: torch.Tensor, seed: int) -> Sketch:
     top_bits = splitmix64_at(seed, np.arange(SIZE, dtype=np.uint64)) >> np.uint64(63)
-    column_signs = torch.from_numpy(1.0 - 2.0 * top_bits).to(sums.device)
-    padded = sums.new_zeros((SIZE, 2 * SIZE + 1))
-    torch.sub(sums[:SIZE], sums[SIZE:], out=padded[:, :SIZE]).mul_(column_signs)
-    # Read with rows that are one shorter, each row lies one place further to the right than the one above.
-    shifted = padded.view(-1)[: 2 * SIZE * SIZE].view(SIZE, 2 * SIZE)
-    return shifted.sum(0).view(2, SIZE).sum(0).cpu().numpy()
+    column_signs = torch.from_numpy(1.0 - 2.0 * top_bits).to(rows.device)
+    # Each sign has a stretch of twice the size, whose second half takes what wraps around.
+    starts = (slots + SIZE * (slots >= SIZE)).to(rows.device)
+    places = starts[:, None] + torch.arange(SIZE, device=rows.device)
+    total = rows.new_zeros(4 * SIZE).index_add_(0, places.view(-1), (rows * column_signs).view(-1))
+    positive, negative = total.cpu().numpy().reshape(2, 2, SIZE).sum(axis=1)
+    return positive - negative

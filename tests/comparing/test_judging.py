@@ -300,12 +300,18 @@ def test_a_small_difference_in_bf16_is_not_believed_until_the_noise_is_measured(
     ]
 
 
-def test_a_slight_reweighting_is_named_even_within_the_noise_of_bf16():
-    reference = with_noise(record(steps=1, precision="bf16"), record(steps=1, precision="bf16", is_repeat=True))
-    job = record(
-        2, steps=1, precision="bf16", loss=lambda total, part: (0.97, 1.03)[part.rank] * right_loss(total, part)
-    )
-    assert only_finding(job, reference).code == "samples-reweighted"
+def test_a_slight_mean_of_means_is_named_even_within_the_noise_of_bf16():
+    def nearly_even(number, seed):
+        tokens, labels = data(number, seed, is_even=True)
+        labels[0, :2] = -100
+        return tokens, labels
+
+    run = functools.partial(record, steps=1, precision="bf16", data=nearly_even)
+    reference = with_noise(run(), run(is_repeat=True))
+    for tensor in reference.steps[0].tensors.values():
+        tensor.gradient_noise *= 10
+    assert judge(run(2), reference).report.ok
+    assert only_finding(run(2, loss=mean_of_means), reference).code == "samples-reweighted"
 
 
 def resumed(run, after=2):

@@ -44,6 +44,11 @@ def can_fit(pair: StepPair) -> bool:
     return has_passes and len(batches) <= MAX_PASSES * min(1.0, elements / SIZE)
 
 
+def is_mean_of_means(pair: StepPair, gaps: Sequence[Gap]) -> bool:
+    weights = fit(pair, gaps)
+    return weights is not None and weights.is_mean_of_means
+
+
 def fit(pair: StepPair, gaps: Sequence[Gap]) -> Reweighting | None:
     """None unless other weights on the job's passes explain the difference."""
     if not can_fit(pair):
@@ -51,7 +56,11 @@ def fit(pair: StepPair, gaps: Sequence[Gap]) -> Reweighting | None:
     passes = np.array([batch.gradient for batch in pair.job.batches]).T
     job = np.sum([gap.job for gap in gaps], axis=0)
     reference = np.sum([gap.reference for gap in gaps], axis=0)
-    if not np.isfinite(passes).all() or not job.any() or not reference.any():
+    if (
+        not all(np.isfinite(values).all() for values in (passes, job, reference))
+        or not job.any()
+        or not reference.any()
+    ):
         return None
     job_weights, reference_weights = np.linalg.lstsq(passes, np.stack([job, reference], axis=1), rcond=1e-6)[0].T
     factor = best_factor(job, reference)

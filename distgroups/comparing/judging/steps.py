@@ -9,13 +9,12 @@ import numpy as np
 
 from distgroups.base.report import Finding
 from distgroups.base.text import name_list
-from distgroups.comparing.judging import allowances, codes, gradients, inputs, updates
+from distgroups.comparing.judging import allowances, codes, gradients, inputs, reweighting, updates
 from distgroups.comparing.judging.pairs import Difference, Gap, Kind, Runs, StepPair, how_far, outside, times
 from distgroups.comparing.judging.verdict import Notes, Verdict
 from distgroups.comparing.record import Record
 
 _BEYOND_DOUBT = 30  # times the allowance. Rounding that was not measured is not expected to reach this.
-_BEYOND_CHANCE = 64  # elements. The errors of fewer may have any shape.
 _PLAIN_OPTIMIZERS = (None, "SGD", "Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")  # the allowances are made for them
 
 
@@ -68,9 +67,11 @@ def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
     if pair.job.is_skipped or pair.reference.is_skipped:
         return None
     gaps = notes.gradients[pair.number] = allowances.gradient_gaps(pair)
-    difference = _gradient_difference(pair, gaps)
-    if difference is not None:
-        return difference
+    without_noise = allowances.gradient_gaps(pair, with_noise=False)
+    if outside(without_noise) and reweighting.is_mean_of_means(pair, without_noise):  # no noise follows the targets
+        return Difference(gradients.explain(pair, without_noise))
+    if outside(gaps):
+        return _gradient_difference(pair, gaps)
     random = inputs.random_differs(pair, gradients_differ=False)
     if random is not None:
         notes.add(random)
@@ -80,10 +81,7 @@ def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
     return _update_difference(pair, gaps, notes)
 
 
-def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference | None:
-    strict_gaps = allowances.gradient_gaps(pair, with_noise=False)
-    if not outside(strict_gaps):
-        return None
+def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference:
     other = pair.runs.other
     broken = [gap.name for gap in gaps if not math.isfinite(gap.size)]
     if broken:
@@ -91,14 +89,8 @@ def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference | None:
         return Difference(pair.finding(codes.NOT_COMPARED, [seen, "`distgroups watch` finds the cause."], "backward"))
     wrong = outside(gaps)
     random = inputs.random_differs(pair, gradients_differ=True)
-    if random is not None and wrong:
+    if random is not None:
         return Difference(random)
-    # Rounding makes neither a common factor nor other weights on the passes, so these count even within the noise.
-    finding = gradients.explain(pair, strict_gaps)
-    if finding.code != codes.GRADIENT_WRONG and sum(map(pair.runs.numel, finding.names)) >= _BEYOND_CHANCE:
-        return Difference(finding)
-    if not wrong:
-        return None
     finding = gradients.explain(pair, gaps)
     generators = inputs.drawn_noise(pair)
     if generators and finding.code == codes.GRADIENT_WRONG:
@@ -108,7 +100,8 @@ def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference | None:
             "To compare, draw the noise in the dataset, as a part of each sample, or turn it off.",
         ]
         return Difference(pair.finding(codes.NOT_COMPARED, sentences, "backward"))
-    return Difference(finding, may_be_rounding=_may_be_rounding(pair, wrong))
+    is_certain = finding.code != codes.GRADIENT_WRONG and pair.runs.precision == "fp32" and len(wrong) > 1
+    return Difference(finding, may_be_rounding=not is_certain and _may_be_rounding(pair, wrong))
 
 
 def _update_difference(pair: StepPair, gradient_gaps: list[Gap], notes: Notes) -> Difference | None:
