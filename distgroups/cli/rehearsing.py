@@ -14,11 +14,9 @@ from distgroups.base.errors import ConfigError
 from distgroups.cli.configs import check_file
 from distgroups.cli.models import headline, plan_for
 from distgroups.config.targets import Backend, backend_named, hsdp_replicas
-from distgroups.rehearsal.half_tolerances import LENGTH_TOLERANCE, NOISE_FACTOR
 from distgroups.rehearsal.models import EMBEDDED
 from distgroups.rehearsal.run import Rehearsal, Row, device_for
 from distgroups.rehearsal.scaling import ScaledConfig
-from distgroups.rehearsal.tolerances import SHARE_OF_LR
 from distgroups.rehearsal.training import STEPS, Job
 
 
@@ -85,22 +83,15 @@ def _print_results(title: str, rehearsal: Rehearsal, rows: list[Row]) -> None:
     header = ["backend", "engaged", "weights", "optimizer", "difference", "verify", "verdict"]
     print(text.table(header, map(_cells, rows), width=80))
     print(f"\nweights, optimizer: the share of the elements on each rank ({rehearsal.device.type}).")
-    _print_tolerance(rehearsal)
+    steps = f"{STEPS} steps in {rehearsal.job.precision}"
+    print(f"difference: from one fp32 process, as a share of the gradient, in the worst of {steps}.")
+    passed = [row for row in rows if row.verdict == "pass"]
+    if passed:
+        loosest = max(passed, key=lambda row: row.difference or 0.0)
+        print(f"\n{loosest.backend}:", "\n".join(loosest.notes))
     for row in rows:
         if row.why:
             print(f"\n{row.backend}: {row.why}")
-
-
-def _print_tolerance(rehearsal: Rehearsal) -> None:
-    if rehearsal.job.precision == "bf16":
-        print(f"difference: from one fp32 process after {STEPS} steps in bf16, as a share of a group's update.")
-        print(f"Allowed: {NOISE_FACTOR} times the error of one bf16 process, and {LENGTH_TOLERANCE:.0%} in length.")
-        print("Decay is too slight to show in bf16; only verify checks it.")
-        return
-    print(f"difference: from one process after {STEPS} steps; a tensor may be {SHARE_OF_LR:.1%} of its lr off.")
-    unseen = rehearsal.unseen_decay()
-    if unseen:
-        print(f"The decay of {text.listing(unseen, 2)} is too slight to show there; only verify checks it.")
 
 
 def _cells(row: Row) -> list[str]:

@@ -8,10 +8,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from distgroups.rehearsal.training import Job
-from distgroups.sharding.pieces import Piece, Region
 
 
 class RankResult(NamedTuple):
@@ -27,7 +24,7 @@ class LaunchFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "log"
-        self.weights = path / "weights"
+        self.record = path / "record"
         self._job = path / "job.json"
         self._errors = path / "errors.jsonl"
 
@@ -42,21 +39,6 @@ class LaunchFolder:
 
     def read_results(self) -> list[RankResult]:
         return [RankResult(**json.loads(path.read_bytes())) for path in sorted(self.path.glob("result-*.json"))]
-
-    def write_masters(self, rank: int, pieces: dict[str, Piece]) -> None:
-        """A few steps are lost in the rounding of bf16 weights, so what the optimizer steps is compared."""
-        stored = {
-            name: {"region": piece.region._asdict(), "data": piece.data.detach().cpu().clone()}
-            for name, piece in pieces.items()
-        }
-        torch.save(stored, self.weights / f"masters-{rank}.pt")
-
-    def with_masters(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        precise = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
-        for path in self.weights.glob("masters-*.pt"):
-            for name, piece in torch.load(path, weights_only=True).items():
-                Region(**piece["region"]).cut(precise[name]).copy_(piece["data"])
-        return precise
 
     def add_error(self, error: Exception) -> None:
         with open(self._errors, "a") as errors:

@@ -73,6 +73,8 @@ def load_task(spec: str, full: bool) -> Task:
     settings = shrinking.without_noise(config.to_dict())
     if config.is_encoder_decoder and settings.get("decoder_start_token_id") is None:
         settings["decoder_start_token_id"] = 0
+    if "ctc_loss_reduction" in settings:  # ranks average a sum, which one process does not
+        settings["ctc_loss_reduction"] = "mean"
     if full:
         with _as_bad_input(f"Cannot build {spec}"):
             config = type(config).from_dict(settings)

@@ -11,16 +11,15 @@ from typing import Any, Literal
 
 import torch
 
-from distgroups.base.errors import BackendError, ConfigError, missing_extra
-from distgroups.checkpoint.stored.checkpoint import Checkpoint
+from distgroups.base.errors import BackendError, missing_extra
+from distgroups.comparing import record_file
 from distgroups.config.files import ACCELERATE_FILE, render
 from distgroups.config.targets import Backend
-from distgroups.rehearsal import causes, half_tolerances, tolerances
 from distgroups.rehearsal.folder import LaunchFolder, RankResult
 from distgroups.rehearsal.launching import launch
-from distgroups.rehearsal.models import Task
+from distgroups.rehearsal.references import References
 from distgroups.rehearsal.scaling import ScaledConfig
-from distgroups.rehearsal.training import Job, Trained, make_plan, train_alone
+from distgroups.rehearsal.training import Job, make_plan
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,9 @@ class Row:
     engaged: str = ""
     weights: tuple[float, ...] = ()  # the share of the elements on each rank
     optimizer: tuple[float, ...] = ()
-    difference: float | None = None
+    difference: float | None = None  # of the gradient, as a share of it, in the worst step
     verified: bool | None = None
+    notes: tuple[str, ...] = ()  # on a pass: how small a fault would have shown, and what could not
 
 
 def device_for(ranks: int) -> torch.device:
@@ -48,39 +48,8 @@ class Rehearsal:
         self._config = config
         self.device = device_for(job.ranks)
         torch.set_num_threads(1)  # as on the ranks, so that sums are taken in the same order
-        task = job.task()
-        self.plan = make_plan(task.model, job.recipe)
-        self._initial = {name: param.detach().clone() for name, param in self.plan.catalog.bind(task.model).items()}
-        self.reference, self._idle = self._train_alone(task, "fp32")
-        self._yardstick = None
-        if job.precision == "bf16":
-            in_bf16 = self._train_alone(job.task(), "bf16").weights
-            self._yardstick = half_tolerances.Yardstick(self._initial, self.reference, in_bf16)
-
-    def _train_alone(self, task: Task, precision: str) -> Trained:
-        where = f"in one process in {precision}"
-        try:
-            trained = train_alone(task, self.plan, self.job._replace(precision=precision), self.device)
-        except Exception as error:
-            raise ConfigError(f"{self.job.model} does not train {where}: {type(error).__name__}: {error}") from error
-        if not all(tensor.isfinite().all() for tensor in trained.weights.values()):
-            raise ConfigError(f"{self.job.model} reaches NaN or infinity {where}, so there is nothing to compare with.")
-        return trained
-
-    def compare(self, weights: tolerances.Weights) -> tolerances.Comparison:
-        """With the causes of any problem."""
-        if self._yardstick is None:
-            comparison = tolerances.compare(self.plan, self.reference, weights)
-            suspects = list(comparison.outside)
-        else:  # rounding turns every tensor's update, so only a whole group's and an idle tensor's tell a cause
-            comparison = half_tolerances.compare(self.plan, self._yardstick, weights)
-            suspects = [name for name in comparison.outside if name in self._idle]
-        lines = causes.explain(self.plan, suspects, self._initial, self.reference, weights, self._idle)
-        return comparison._replace(problem="\n".join([comparison.problem, *lines]))
-
-    def unseen_decay(self) -> list[str]:
-        """The groups whose decay is too slight to show in the weights. Only `verify` checks theirs."""
-        return tolerances.unseen_decay(self.plan, self.reference)
+        self.plan = make_plan(job.task().model, job.recipe)
+        self.references = References(job, self.plan, self.device)
 
     def run(self, backend: Backend, timeout: float) -> Row:
         """Only a failed launch leaves its folder behind, for the log."""
@@ -88,17 +57,18 @@ class Rehearsal:
         if missing:
             return Row(backend.name, "skipped", missing)
         folder = LaunchFolder(Path(tempfile.mkdtemp(prefix=f"distgroups-{backend.name}-")))
-        disposable = folder.path
+        disposable: Path | None = folder.path
         try:
             row = self._launch(backend.name, folder, timeout)
             if row.verdict != "FAIL":
                 return row
-            disposable = folder.weights
+            disposable = None
             return replace(row, why=f"{row.why}\nThe launch's output is in {folder.log}")
         except BackendError as refusal:
             return Row(backend.name, "skipped", str(refusal))
         finally:
-            shutil.rmtree(disposable, ignore_errors=True)
+            if disposable is not None:
+                shutil.rmtree(disposable, ignore_errors=True)
 
     def _launch(self, backend: str, folder: LaunchFolder, timeout: float) -> Row:
         if self._config is None:
@@ -124,11 +94,8 @@ class Rehearsal:
         return self._evaluate(backend, folder, results)
 
     def _evaluate(self, backend: str, folder: LaunchFolder, results: list[RankResult]) -> Row:
-        with Checkpoint.open(folder.weights) as checkpoint:
-            weights = {name: checkpoint.weights.read(name) for name in self.reference}
-        if self._yardstick is not None:
-            weights = folder.with_masters(weights)
-        difference, problem, _ = self.compare(weights)
+        verdict = self.references.judge(record_file.read(folder.record))
+        problem = "" if verdict.report.ok else f"Its steps differ from one process.\n{verdict}"
         first = results[0]
         launched = f"{backend} x{self.job.ranks}"
         engaged = f"{'+'.join(first.backends)} x{first.world_size}"
@@ -143,6 +110,7 @@ class Rehearsal:
             engaged=engaged,
             weights=tuple(result.weight_share for result in results),
             optimizer=tuple(result.optimizer_share for result in results),
-            difference=difference,
+            difference=verdict.gradient_distance,
             verified=first.verified,
+            notes=() if problem else tuple(str(verdict).splitlines()),
         )

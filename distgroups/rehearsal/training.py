@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,13 +15,17 @@ from distgroups import recipes
 from distgroups.backends.libraries import deepspeed_internals
 from distgroups.backends.optimizers.suitability import MUON_LABEL
 from distgroups.catalog import Catalog
+from distgroups.comparing.record import Record
 from distgroups.config.schedules import with_rate_for_each_group
 from distgroups.integrations.optimizers import build_optimizer
 from distgroups.planning import Plan, where
 from distgroups.planning.options import LABEL
 from distgroups.planning.plan import base_lr
+from distgroups.ranks.collectives import Ranks
 from distgroups.rehearsal.exact_muon import ExactMuon
+from distgroups.rehearsal.merging import merge
 from distgroups.rehearsal.models import Task, load_task
+from distgroups.rehearsal.recording import Recorder
 
 STEPS = 5
 # Where a gradient is only rounding noise, as a key's bias's is, AdamW's usual 1e-8 would magnify it.
@@ -51,11 +56,6 @@ class Job(NamedTuple):
         return task
 
 
-class Trained(NamedTuple):
-    weights: dict[str, torch.Tensor]
-    idle: set[str]  # those that had no gradient in some step
-
-
 def make_plan(model: nn.Module, recipe: str | None) -> Plan:
     """The recipe file's plan, or else one whose groups differ in both lr and decay."""
     catalog = Catalog.of(model)
@@ -76,23 +76,30 @@ def optimizer_makers(plan: Plan) -> dict[Any, Any]:
     return {label: ExactMuon if label == MUON_LABEL else _ADAMW for label in labels}
 
 
-def loss_of(task: Task, model: nn.Module, index: int, device: torch.device, precision: str = "fp32") -> torch.Tensor:
+def loss_of(
+    task: Task, model: nn.Module, indices: Sequence[int], device: torch.device, precision: str = "fp32"
+) -> torch.Tensor:
+    """On the batches with these indices, as one."""
     from accelerate.utils import recursively_apply, send_to_device
 
-    torch.manual_seed(index)
-    numpy.random.seed(index)  # speech models mask their input with it
-    batch = send_to_device(task.make_batch(index), device)
+    batch = send_to_device(merge([_batch(task, index) for index in indices]), device)
     if precision == "bf16":  # DeepSpeed casts the model and not its input
         batch = recursively_apply(_in_bf16, batch)
     return task.loss(model, batch)
+
+
+def _batch(task: Task, index: int) -> Any:
+    torch.manual_seed(index)
+    numpy.random.seed(index)  # speech models mask their input with it
+    return task.make_batch(index)
 
 
 def _in_bf16(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
-def train_alone(task: Task, plan: Plan, job: Job, device: torch.device) -> Trained:
-    """One process takes the ranks' batches in turn, so that even the rounding is nearly the same.
+def train_alone(task: Task, plan: Plan, job: Job, device: torch.device, merges: bool = True) -> Record:
+    """One process takes each step's batches as one, or else in turn, as the ranks do.
 
     In bf16 a copy of the model computes, and the model itself holds the master weights.
     """
@@ -106,21 +113,27 @@ def train_alone(task: Task, plan: Plan, job: Job, device: torch.device) -> Train
     schedulers = [] if job.scheduler is None else [_scheduler(job.scheduler, plan, optimizers[0])]
     planned = {name: params[name] for param_group in plan.planned_groups for name in param_group.names}
     batches = job.ranks * job.accumulation
-    idle: set[str] = set()
+    recorder = Recorder(plan, model, optimizers, Ranks.alone("rehearse"), job.precision)
     for step in range(STEPS):
-        for index in range(step * batches, (step + 1) * batches):
-            (loss_of(task, computing, index, device, job.precision) / batches).backward()
-        if computing is not model:
-            _move_gradients(computing, model)
-        idle.update(name for name, param in planned.items() if param.grad is None)
-        if job.clipping:
-            nn.utils.clip_grad_norm_(planned.values(), job.clipping)
-        for stepped in (*optimizers, *schedulers):
-            stepped.step()
+        indices = range(step * batches, (step + 1) * batches)
+        passes = [indices] if merges else [[index] for index in indices]
+        with recorder.step():
+            for number, its_indices in enumerate(passes):
+                (loss_of(task, computing, its_indices, device, job.precision) / len(passes)).backward()
+                if not merges:
+                    micro_step, rank = divmod(number, job.ranks)
+                    recorder.note_pass(computing, rank, micro_step)
+            if computing is not model:
+                _move_gradients(computing, model)
+            recorder.note_gradients()
+            if job.clipping:
+                nn.utils.clip_grad_norm_(planned.values(), job.clipping)
+            for stepped in (*optimizers, *schedulers):
+                stepped.step()
         model.zero_grad()
         if computing is not model:
             _copy_weights(model, computing)
-    return Trained({name: param.detach().cpu() for name, param in params.items()}, idle)
+    return recorder.record
 
 
 def _scheduler(block: dict[str, Any], plan: Plan, optimizer: torch.optim.Optimizer) -> Any:

@@ -11,12 +11,18 @@ import torch.distributed as dist
 from accelerate import DistributedDataParallelKwargs
 
 from distgroups.backends import LiveModel, open_optimizers
-from distgroups.checkpoint import save
+from distgroups.base.patches import Patches
+from distgroups.comparing import record_file
+from distgroups.comparing.totals import add_up
 from distgroups.integrations import create_accelerator, prepare
+from distgroups.ranks.collectives import Ranks
 from distgroups.rehearsal.folder import LaunchFolder, RankResult
+from distgroups.rehearsal.recording import Recorder
 from distgroups.rehearsal.training import STEPS, loss_of, make_plan, optimizer_makers
 from distgroups.sharding.pieces import Piece
 from distgroups.verification import verify
+
+_TIMEOUT = 3600  # seconds; the rehearsal ends the launch at its own limit
 
 
 def run(folder: LaunchFolder) -> None:
@@ -27,22 +33,28 @@ def run(folder: LaunchFolder) -> None:
     ddp_options = DistributedDataParallelKwargs(find_unused_parameters=True)
     accelerator = create_accelerator(gradient_accumulation_steps=job.accumulation, kwargs_handlers=[ddp_options])
     model, optimizers = prepare(accelerator, task.model, plan, optimizer_makers(plan))
-    for micro_step in range(STEPS * job.accumulation):
-        batch_index = micro_step * job.ranks + accelerator.process_index
-        with accelerator.accumulate(model):
-            accelerator.backward(loss_of(task, model, batch_index, accelerator.device, job.precision))
-            for optimizer in optimizers.values():
-                optimizer.step()
-                optimizer.zero_grad()
+    ranks = Ranks("rehearse", None, _TIMEOUT)
+    recorder = Recorder(plan, model, optimizers, ranks, job.precision)
+    # DeepSpeed steps inside `backward`, so the gradients can be seen only from a hook.
+    open_optimizers(LiveModel(model), optimizers)[0].add_step_pre_hook(Patches(), recorder.note_gradients)
+    for step in range(STEPS):
+        with recorder.step():
+            for micro_step in range(step * job.accumulation, (step + 1) * job.accumulation):
+                index = micro_step * job.ranks + accelerator.process_index
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_of(task, model, [index], accelerator.device, job.precision))
+                    for optimizer in optimizers.values():
+                        optimizer.step()
+                        optimizer.zero_grad()
     report = verify(plan, model, optimizers, raise_on_error=False)
-    save(plan, model, folder.weights)
+    record = add_up(recorder.record, ranks, accelerator.device)
+    if ranks.is_first:
+        record_file.write(record, folder.record)
 
     live = LiveModel(model)
     names: dict[torch.Tensor, str] = {param: name for name, param in plan.catalog.bind(model).items()}
     held_params = [held for adapter in open_optimizers(live, optimizers) for held in adapter.params]
     stepped = {names[held.param]: held.stepped_piece() for held in held_params}
-    if job.precision == "bf16":
-        folder.write_masters(accelerator.process_index, stepped)
     result = RankResult(
         backends=sorted({live.adapter(param).name(param) for param in names}),
         world_size=accelerator.num_processes,

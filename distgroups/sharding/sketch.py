@@ -47,7 +47,7 @@ def sketch(piece: Piece, seed: int) -> Sketch:
     device = torch.device("cpu") if piece.data.is_mps else piece.data.device  # MPS has no float64
     if not piece.data.is_sparse and piece.region.span <= _SLOTS * SIZE:
         parts = (_rotated_sum(rows, slots, seed) for rows, slots in _rows(piece, seed, device))
-        return sum(parts, np.zeros(SIZE))
+        return torch.stack(list(parts)).sum(0).cpu().numpy()
     # Rows of one slot are added up first, which is many times faster than rotating each.
     sums = torch.zeros((_SLOTS, SIZE), dtype=torch.float64, device=device)
     if piece.data.is_sparse:
@@ -55,7 +55,7 @@ def sketch(piece: Piece, seed: int) -> Sketch:
     else:
         for rows, slots in _rows(piece, seed, device):
             sums.index_add_(0, slots.to(device), rows)
-    return _rotated_sum(sums, torch.arange(_SLOTS, device="cpu"), seed)
+    return _rotated_sum(sums, torch.arange(_SLOTS, device="cpu"), seed).cpu().numpy()
 
 
 def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
@@ -64,7 +64,7 @@ def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
         piece = Piece.whole(piece.data.coalesce().values())
     by_exponent = torch.zeros(256, dtype=torch.int64, device=piece.data.device)
     for _, values in _stretches(piece):
-        exponents = (values.float().view(torch.int32) >> 23).to(torch.uint8)  # the cast drops the sign
+        exponents = values.float().view(torch.int32).bitwise_right_shift(23).to(torch.uint8)  # the cast drops the sign
         by_exponent += torch.bincount(exponents, minlength=256)
     sizes = scale * 2.0 ** np.arange(-126, 128)  # the lowest exponent is that of zero, and the highest that of NaN
     classes = np.searchsorted(MAGNITUDES[1:], sizes, side="right")
@@ -135,12 +135,12 @@ def _slots(seed: int, rows: np.ndarray) -> torch.Tensor:
     return torch.from_numpy((outputs % np.uint64(_SLOTS)).astype(np.int64))
 
 
-def _rotated_sum(rows: torch.Tensor, slots: torch.Tensor, seed: int) -> Sketch:
+def _rotated_sum(rows: torch.Tensor, slots: torch.Tensor, seed: int) -> torch.Tensor:
     top_bits = splitmix64_at(seed, np.arange(SIZE, dtype=np.uint64)) >> np.uint64(63)
     column_signs = torch.from_numpy(1.0 - 2.0 * top_bits).to(rows.device)
     # Each sign has a stretch of twice the size, whose second half takes what wraps around.
     starts = (slots + SIZE * (slots >= SIZE)).to(rows.device)
     places = starts[:, None] + torch.arange(SIZE, device=rows.device)
     total = rows.new_zeros(4 * SIZE).index_add_(0, places.view(-1), (rows * column_signs).view(-1))
-    positive, negative = total.cpu().numpy().reshape(2, 2, SIZE).sum(axis=1)
+    positive, negative = total.view(2, 2, SIZE).sum(1)
     return positive - negative

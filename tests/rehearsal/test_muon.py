@@ -8,6 +8,7 @@ from distgroups.rehearsal import run
 from distgroups.rehearsal.exact_muon import ExactMuon
 from distgroups.rehearsal.models import EMBEDDED, load_task
 from distgroups.rehearsal.training import Job, train_alone
+from tests.rehearsal.test_rehearsal import without_options
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def test_it_passes_on_flat_shards_where_sums_round_differently(cli, recipe):
     status, text = cli("rehearse", "--backend", "zero3", "--ranks", 3, "--recipe", recipe)
     assert status == 0, text
     assert "zero3 x3" in text, text
-    assert "0.5% of its lr" in text, text
+    assert "The updates are within" in text, text
 
 
 @pytest.mark.parametrize("fault", [{"lr": 1}, {"weight_decay": 0}, {"lr": 1.02}], ids=str)
@@ -30,8 +31,8 @@ def test_the_tolerance_fails_muons_dropped_decay_and_wrong_lr(recipe, fault):
     rehearsal, task = run.Rehearsal(Job(EMBEDDED, recipe)), load_task(EMBEDDED, False)
     rules = [dg.recipes.no_decay(), dg.recipes.muon(), dg.where(role="attention", ndim=2).scale(**fault)]
     plan = dg.Plan(rehearsal.plan.catalog, *rules, lr=1e-3, weight_decay=0.1)
-    problem = rehearsal.compare(train_alone(task, plan, rehearsal.job, rehearsal.device).weights).problem
-    assert bool(problem) == (fault != {"lr": 1})
+    verdict = rehearsal.references.judge(without_options(train_alone(task, plan, rehearsal.job, rehearsal.device)))
+    assert [finding.code for finding in verdict.report.findings] == ([] if fault == {"lr": 1} else ["update-differs"])
 
 
 @pytest.mark.parametrize(("optimizer_class", "rounds"), [(ExactMuon, False), (torch.optim.Muon, True)])

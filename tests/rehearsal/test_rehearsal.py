@@ -1,3 +1,6 @@
+import functools
+
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -10,6 +13,19 @@ from distgroups.rehearsal.models import EMBEDDED, load_task, meta_model
 from distgroups.rehearsal.training import Job, loss_of, make_plan, train_alone
 
 CPU = torch.device("cpu")
+
+
+@functools.cache
+def rehearsal_of(model=EMBEDDED, precision="fp32"):
+    return run.Rehearsal(Job(model, precision=precision))
+
+
+def without_options(record):
+    """As from a backend that shows the right options, and steps with others."""
+    for step in record.steps:
+        for tensor in step.tensors.values():
+            tensor.options = {}
+    return record
 
 
 @pytest.mark.launch
@@ -34,17 +50,39 @@ def test_hsdp_on_four_ranks(cli):
 @pytest.mark.parametrize("fault", [{}, {"weight_decay": 0}, {"lr": 1.02}], ids=str)
 @pytest.mark.parametrize("role", ["embedding", "attention"])
 def test_the_tolerance_fails_a_dropped_decay_and_a_wrong_lr(role, fault):
-    rehearsal, task = run.Rehearsal(Job(EMBEDDED)), load_task(EMBEDDED, False)
+    rehearsal, task = rehearsal_of(), load_task(EMBEDDED, False)
     rules = [
         dg.recipes.no_decay(),
         dg.where(role="embedding").scale(lr=0.5),
         *([dg.where(role=role).scale(**fault)] if fault else []),
     ]
     plan = dg.Plan(rehearsal.plan.catalog, *rules, lr=1e-3, weight_decay=0.1)
-    problem = rehearsal.compare(train_alone(task, plan, rehearsal.job, rehearsal.device).weights).problem
-    assert bool(problem) == bool(fault)
-    assert ("1.02 times as far" in problem) == ("lr" in fault)
-    assert rehearsal.unseen_decay() == []
+    record = train_alone(task, plan, rehearsal.job, rehearsal.device)
+    assert rehearsal.references.judge(record).report.ok == (not fault)
+    verdict = rehearsal.references.judge(without_options(record))
+    assert verdict.report.ok == (not fault)
+    assert ("1.02 times as far" in str(verdict)) == ("lr" in fault)
+
+
+@pytest.mark.launch
+def test_a_mean_of_means_fails_against_the_merged_batch(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    status, text = cli("rehearse", "tests.rehearsal.faulty:uneven", "--backend", "ddp")
+    assert status == 1, text
+    assert "samples-reweighted: at step 1" in text, text
+    assert "rank 0 counts 2.5 times and rank 1 counts 0.625 times" in text, text
+
+
+@pytest.mark.parametrize(("task", "why"), [("ragged", "do not train as one"), ("normed", "depends on what shares")])
+def test_where_a_merged_batch_is_no_reference_the_batches_are_taken_in_turn(task, why):
+    rehearsal = rehearsal_of(f"tests.rehearsal.faulty:{task}")
+    record = train_alone(rehearsal.job.task(), rehearsal.plan, rehearsal.job, CPU, merges=False)
+    verdict = rehearsal.references.judge(record)
+    assert verdict.report.ok, str(verdict)
+    assert why in str(verdict)
+    for tensor in record.steps[0].tensors.values():
+        tensor.gradient = 2 * tensor.gradient
+    assert rehearsal.references.judge(record).report.findings[0].code == "gradient-scaled"
 
 
 @pytest.mark.launch
@@ -91,21 +129,23 @@ def test_a_shrunk_config_keeps_its_structure_and_ties_and_trains(model_type, tmp
     assert sum(entry.numel for entry in plan.catalog) < 2e6
     batch = task.make_batch(0)
     assert task.loss(task.model, batch) == task.loss(task.model, batch)  # no dropout
-    assert all(tensor.isfinite().all() for tensor in train_alone(task, plan, Job("", ranks=1), CPU).weights.values())
+    last = train_alone(task, plan, Job("", ranks=1), CPU).steps[-1]
+    assert np.isfinite([tensor.update for tensor in last.tensors.values()]).all()
 
 
 @pytest.mark.parametrize("factor", [1, 0.95, 1.05])
 @pytest.mark.parametrize("role", ["embedding", "attention"])
 def test_the_bf16_tolerance_passes_other_rounding_and_fails_a_wrong_lr(role, factor):
     job = Job(EMBEDDED, precision="bf16")
-    rehearsal = run.Rehearsal(job)
+    rehearsal = rehearsal_of(precision="bf16")
     rules = [dg.recipes.no_decay(), dg.where(role="embedding").scale(lr=0.5)]
     rules.append(dg.where(role="embedding" if role == "embedding" else ("attention", "feed_forward")).scale(lr=factor))
     plan = dg.Plan(rehearsal.plan.catalog, *rules, lr=1e-3, weight_decay=0.1)
     task = job.task()
     task = task._replace(loss=torch.autocast("cpu", torch.bfloat16)(task.loss))
-    weights = train_alone(task, plan, job._replace(precision="fp32"), CPU).weights
-    assert bool(rehearsal.compare(weights).problem) == (factor != 1)
+    record = train_alone(task, plan, job._replace(precision="fp32"), CPU)
+    verdict = rehearsal.references.judge(without_options(record))
+    assert verdict.report.ok == (factor == 1), str(verdict)
 
 
 @pytest.mark.filterwarnings("error::distgroups.DistgroupsWarning")
@@ -123,8 +163,8 @@ def test_the_bf16_tolerance_passes_other_rounding_and_fails_a_wrong_lr(role, fac
 def test_images_and_sound_reach_the_first_layer(model_type, first_layer, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     task = load_task(str(tmp_path), False)
-    loss = loss_of(task, task.model, 0, CPU)
-    assert loss == loss_of(task, task.model, 0, CPU)
+    loss = loss_of(task, task.model, [0], CPU)
+    assert loss == loss_of(task, task.model, [0], CPU)
     loss.backward()
     (weight,) = (param for name, param in task.model.named_parameters() if name.endswith(first_layer))
     assert weight.grad.isfinite().all()

@@ -56,11 +56,7 @@ def fit(pair: StepPair, gaps: Sequence[Gap]) -> Reweighting | None:
     passes = np.array([batch.gradient for batch in pair.job.batches]).T
     job = np.sum([gap.job for gap in gaps], axis=0)
     reference = np.sum([gap.reference for gap in gaps], axis=0)
-    if (
-        not all(np.isfinite(values).all() for values in (passes, job, reference))
-        or not job.any()
-        or not reference.any()
-    ):
+    if not all(np.isfinite(values).all() and values.any() for values in (passes, job, reference)):
         return None
     job_weights, reference_weights = np.linalg.lstsq(passes, np.stack([job, reference], axis=1), rcond=1e-6)[0].T
     factor = best_factor(job, reference)
