@@ -29,6 +29,7 @@ nav:
       - how-to/other-trainers.md
       - gpu.md
   - Checking:
+      - compare.md
       - watch.md
       - findings.md
       - codes.md

@@ -70,6 +70,30 @@ def watch(
     raise typer.Exit(run_watched(command, settings, report))
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def compare(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The command that starts the job.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Compare with this command, in place of one process.")
+    ] = None,
+    resumed: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Check that this command goes on from the job's checkpoint.")
+    ] = None,
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Only run the job, and keep its record.")] = None,
+    against_record: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare with a kept record.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Optimizer steps to run. Default: 3, or as many as the record has.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the findings there, as JSON.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="CODE", help="Leave a code out. Repeatable.")] = None,
+) -> None:
+    """Check that a training job computes what one process would."""
+    from distgroups.comparing.command import Request, run_comparison
+
+    request = Request(command, against, resumed, record, against_record, steps, report, frozenset(ignore or ()))
+    raise typer.Exit(run_comparison(request))
+
+
 @app.command()
 def explain(
     code: Annotated[str | None, typer.Argument(help="Such as lr-zero. Without one, all are listed.")] = None,

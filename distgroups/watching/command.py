@@ -11,14 +11,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from distgroups.base.errors import ConfigError
-from distgroups.base.patches import Patches
+from distgroups.watching.launcher import POLL_SECONDS, launched
 from distgroups.watching.settings import VARIABLE, Settings
-from distgroups.watching.signals import Relay, Witness
+from distgroups.watching.signals import Relay
 from distgroups.watching.status import STATUS_JSON, Status, report_of, start_report, summary_of, write_whole
 
-_STARTUP_FOLDER = Path(__file__).with_name("startup")
-_POLL_SECONDS = 0.2
 _GRACE_SECONDS = 60.0  # for the rest of a job to follow a rank that has ended it
 
 
@@ -34,10 +31,9 @@ def run_watched(command: Sequence[str], settings: Settings, report_path: Path | 
     beside = None if report_path is None else report_path.absolute().parent
     with tempfile.TemporaryDirectory(prefix=".distgroups-watch-", dir=beside, ignore_cleanup_errors=True) as folder:
         follower = _Follower(Path(folder), report_path)
-        with contextlib.closing(Witness(command)) as witness, Patches() as patches:
-            # The job starts first, so that it inherits the signals that we were told to ignore, as by nohup.
-            job = _start(command, settings._replace(folder=folder))
-            follower.follow(job, Relay(job, witness, patches))
+        environment = {**os.environ, VARIABLE: settings._replace(folder=folder).to_json()}
+        with launched(command, environment) as (job, relay):
+            follower.follow(job, relay)
 
     statuses = follower.statuses
     print(f"\n{summary_of(statuses)}", file=sys.stderr)
@@ -45,17 +41,6 @@ def run_watched(command: Sequence[str], settings: Settings, report_path: Path | 
     if job.returncode != 0 and not was_ended:
         return job.returncode if job.returncode > 0 else 128 - job.returncode
     return 0 if report_of(statuses).ok else 1
-
-
-def _start(command: Sequence[str], settings: Settings) -> subprocess.Popen[bytes]:
-    python_path = os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": python_path, VARIABLE: settings.to_json()}
-    try:
-        return subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, as in: -- python train.py"
-        ) from error
 
 
 class _Follower:
@@ -75,7 +60,7 @@ class _Follower:
         ended_at = None
         while job.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(_POLL_SECONDS)
+                job.wait(POLL_SECONDS)
             relay.pass_on()
             self._refresh()
             if ended_at is None and any(status.has_ended_job for status in self._by_file.values()):

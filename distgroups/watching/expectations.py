@@ -41,7 +41,7 @@ class Expectations:
     def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None:
         optimizer = history.optimizer()
         if optimizer not in self._known or not self._known[optimizer].model.is_current(history.params()):
-            self._known[optimizer] = _Known(find_model(history))
+            self._known[optimizer] = _Known(find_model(history.params(), history.live_engine()))
         known = self._known[optimizer]
         model = known.model.module()
         if model is None:

@@ -14,7 +14,6 @@ from torch import nn
 from distgroups.backends import LiveModel
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.base.errors import DistgroupsError
-from distgroups.verification.training.history import History
 
 
 class _Candidate(NamedTuple):
@@ -56,9 +55,8 @@ def remember_modules_before_freezing(hooks: QuietHooks) -> None:
     hooks.surround(gc, "freeze", before=lambda: _frozen_modules.update({id(one): one for one in all_modules()}))
 
 
-def find_model(history: History) -> FoundModel:
-    params = history.params()
-    engine = history.live_engine()
+def find_model(params: list[torch.Tensor], engine: nn.Module | None) -> FoundModel:
+    """`params` are an optimizer's, and `engine` is the DeepSpeed engine that runs it, if one does."""
     if engine is not None:
         return FoundModel([engine], params)
     positions = {id(param): position for position, param in enumerate(params)}

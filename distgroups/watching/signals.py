@@ -58,6 +58,7 @@ class Relay:
     def __init__(self, job: subprocess.Popen[bytes], witness: Witness, patches: Patches) -> None:
         self._job = job
         self._witness = witness
+        self.received: list[int] = []  # all that `pass_on` has dealt with
         self._caught: list[int] = []
         self._held_back: list[int] = []
         self._witnessed_last_time: set[int] = set()
@@ -73,6 +74,7 @@ class Relay:
             if number not in witnessed:
                 self._job.send_signal(number)
         caught, self._caught = self._caught, []
+        self.received += caught
         self._held_back = [number for number in caught if number not in witnessed | self._witnessed_last_time]
         self._witnessed_last_time = witnessed
 

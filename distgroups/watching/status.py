@@ -68,13 +68,13 @@ def write_whole(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def start_report(path: Path) -> None:
-    """Until a step has been seen, the report says so."""
+def start_report(path: Path, report: Report | None = None) -> None:
+    """By default, it says that no step has been seen."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             raise ConfigError(f"The report needs the name of an ordinary file, and {path} is not one.")
-        write_whole(path, report_of([]).to_json().encode())
+        write_whole(path, (report or report_of([])).to_json().encode())
     except OSError as error:
         raise ConfigError(f"Cannot write the report to {path}: {error.strerror}. Choose another place.") from error
 

@@ -11,6 +11,7 @@ importlib.import_module("deepspeed").get_accelerator().is_fp16_supported = lambd
 for name in (
     "accelerate",
     "distgroups.checkpoint",
+    "distgroups.comparing.process",
     "distgroups.integrations",
     "distgroups.recipes",
     "distgroups.watching.watcher",

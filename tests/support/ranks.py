@@ -76,7 +76,7 @@ def _main(rank, world, folder, listener, env, backend, function, args, kwargs):
         torch.set_num_threads(1)
         store = _open_store(rank, world, folder, listener)
         dist.init_process_group(backend, rank=rank, world_size=world, store=store, timeout=_MEETING_TIMEOUT)
-        assert dist.get_world_size() == world > 1
+        assert dist.get_world_size() == world
         (folder / str(rank)).write_bytes(pickle.dumps(function(*args, **kwargs)))
     except BaseException:
         (folder / f"error-{rank}").write_text(traceback.format_exc())

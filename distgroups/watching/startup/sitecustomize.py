@@ -1,12 +1,23 @@
-"""Python runs this as it starts, in every process of a job under `distgroups watch`, which puts it on PYTHONPATH.
+"""Python runs this as it starts, in every process of a job under `distgroups watch` or `compare`.
 
-It runs the user's own `sitecustomize`, which it hides. Of distgroups it imports nothing until torch is imported.
+They put it on PYTHONPATH. It runs the user's own `sitecustomize`, which it hides.
+Of distgroups it imports nothing until torch is imported.
 """
 
 import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_HOOKED = (
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "lightning_fabric",
+    "peft",
+    "pytorch_lightning",
+    "safetensors.torch",
+    "transformers",
+)
 
 
 def _arm(torch: object) -> None:
@@ -18,11 +29,43 @@ def _arm(torch: object) -> None:
         arm()
 
 
+def _arm_comparison(torch: object) -> None:
+    """A process that is not armed would train on and save, so it may not go on."""
+    try:
+        from distgroups.comparing.process import arm
+
+        arm()
+    except Exception as error:
+        print(f"distgroups: cannot record {sys.executable}: {error!r}. Is distgroups installed there?", file=sys.stderr)
+        os._exit(1)
+
+
+def _import_torch(*cause: object) -> None:
+    import importlib.util
+
+    if "torch" not in sys.modules and importlib.util.find_spec("torch") is not None:
+        importlib.import_module("torch")
+
+
+class _TorchFirst:
+    """A comparison hooks these libraries as soon as torch is there. None may be half imported by then."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in _HOOKED:
+            _import_torch()
+
+
 def _wait_for_torch() -> None:
     import runpy
 
     package = os.path.dirname(os.path.dirname(_FOLDER))
-    runpy.run_path(os.path.join(package, "base", "imports.py"))["when_imported"]("torch", _arm)
+    when_imported = runpy.run_path(os.path.join(package, "base", "imports.py"))["when_imported"]
+    if "PYTHON_DISTGROUPS_COMPARE" in os.environ:
+        when_imported("torch", _arm_comparison)
+        when_imported("distgroups", _import_torch)
+        sys.meta_path.insert(0, _TorchFirst())
+    else:
+        when_imported("torch", _arm)
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]

@@ -1,0 +1,94 @@
+"""The command's arguments, and real launches. The README's example is one more."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.commands import cli  # noqa: F401
+
+# ruff: noqa: F811
+
+SCRIPT = """
+import pathlib, sys, time
+from safetensors.torch import save_file  # before torch, which it imports
+import torch
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+try:
+    for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(64, 4), 4)):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        save_file(model.state_dict(), "last.safetensors")
+        pathlib.Path("saved").touch()
+        time.sleep(100)
+finally:
+    torch.save(model.state_dict(), "interrupted.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--against", "true", "--record", "a.rec"], "only one of --against and --record"),
+        (["--ignore", "not-compared"], "cannot be ignored"),
+        (["--ignore", "clip-differ"], "clip-differs"),
+        (["--against", "no-such-program train.py"], "Cannot run"),
+        (["--resumed", "python 'train.py"], "Cannot read the command"),
+        (["--resumed", "true", "--steps", "1"], "Raise --steps"),
+        (["--record", "train.py"], "replaces only a record"),
+        (["--record", "missing/a.rec"], "its folder is missing"),
+        (["--record", "a.rec", "--report", "a.rec"], "would replace the record"),
+        (["--against-record", "train.py"], "train.py"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("print()")
+    status, printed = cli("compare", *arguments, "--", "touch", "ran")
+    assert status == 2
+    assert message in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize(("command", "reason"), [("true", "No optimizer step was seen"), ("false", "with status 1")])
+def test_a_command_that_does_not_train_does_not_pass(cli, tmp_path, command, reason):
+    status, printed = cli("compare", "--report", tmp_path / "report.json", "--", command)
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (status, finding["code"]) == (1, "not-compared")
+    assert reason in finding["message"]
+    assert printed.startswith(f"distgroups compare will run 3 steps of\n  {command}\n")
+
+
+@pytest.mark.launch
+def test_ctrl_c_leaves_no_checkpoint_and_no_scratch(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "last.safetensors").write_text("the real one")
+    command = [
+        sys.executable,
+        "-m",
+        "distgroups",
+        "compare",
+        "--report",
+        "report.json",
+        "--",
+        sys.executable,
+        "train.py",
+    ]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a shell ignores it in the background)
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, preexec_fn=restore) as process:
+        deadline = time.monotonic() + 120
+        while not (tmp_path / "saved").exists() and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 130
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["last.safetensors", "report.json", "saved", "train.py"]
+    assert (tmp_path / "last.safetensors").read_text() == "the real one"
+    assert not json.loads((tmp_path / "report.json").read_text())["ok"]

@@ -1,0 +1,129 @@
+"""An altered run leaves, replaces, deletes and uploads no checkpoint."""
+
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import accelerate
+import fsspec
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import distgroups as dg
+from tests.comparing import test_frameworks
+from tests.comparing.harness import Run, codes_of, compared, loader
+from tests.support import models
+
+pytestmark = pytest.mark.slow
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With what a real job has left."""
+    for name in ("last.pt", "opened.pt", "renamed.pt", "best.pt", "last.safetensors", "latest", "last.ckpt"):
+        (tmp_path / name).write_text(f"the real {name}")
+    for name in ("old", "dcp", "checkpoint-0", "checkpoints/checkpoint_0", "global_step0"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "model.safetensors").write_text(f"the real {name}")
+    (tmp_path / "link").symlink_to("old")
+    time.sleep(0.02)  # a file's time is that of the kernel's last tick
+    return tmp_path
+
+
+class Upload(fsspec.spec.AbstractBufferedFile):
+    def _upload_chunk(self, final=False):
+        Path(self.path).write_bytes(self.buffer.getvalue())
+
+
+def save_by_hand(folder, state, step):
+    torch.save(state, folder / "last.pt")
+    assert torch.load(folder / "last.pt").keys() == state.keys()
+    for name in ("opened.pt", f"opened-{step}.pt"):
+        with open(folder / name, "wb") as file:
+            torch.save(state, file)
+    torch.save(state, folder / "partial")
+    os.replace(folder / "partial", folder / "renamed.pt")
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        torch.save(state, file)
+    Path(file.name).rename(folder / f"renamed-{step}.pt")
+    shutil.copy(folder / "last.pt", folder / "best.pt")
+    shutil.copy(folder / "last.pt", folder / f"best-{step}.pt")
+    with Upload(None, str(folder / "uploaded.pt"), "wb") as file:
+        torch.save(state, file)
+    safetensors.torch.save_file({"norm": state["norm.weight"]}, folder / "last.safetensors")
+    assert list(safetensors.torch.load_file(folder / "last.safetensors")) == ["norm"]
+    (folder / f"step-{step}").mkdir()
+    torch.save(state, folder / f"step-{step}" / "model.pt")
+    (folder / f"step-{step}" / "state.json").write_text("{}")
+    (folder / "latest").write_text(f"step-{step}")
+    (folder / "link").unlink()
+    (folder / "link").symlink_to(f"step-{step}")
+    shutil.rmtree(folder / "old")
+    os.rename(folder / "dcp", folder / "dcp.old")
+    os.remove(folder / "last.ckpt")
+
+
+def saves_with_torch(folder):
+    run = Run("ddp")
+    catalog = dg.Catalog.of(run.module)
+    with dg.Checkpoints(folder / "run", catalog, run.model, run.optimizer, keep=1) as checkpoints:
+        for step, batch in enumerate(loader(), start=1):
+            run.train([batch])
+            state = run.module.state_dict()
+            if dist.get_rank() == 0:
+                save_by_hand(folder, state, step)
+                with open(folder.with_suffix(".log"), "a") as log:
+                    log.write(f"{step}")
+            dcp.save(state, checkpoint_id=folder / "dcp")
+            dcp.async_save(state, checkpoint_id=folder / f"dcp-{step}").result()
+            dg.save(catalog, run.model, folder / "old", run.optimizer)
+            checkpoints.save(step)
+            models.llama().save_pretrained(folder / "checkpoint-0")
+
+
+def saves_with_deepspeed(folder):
+    run = Run("zero2")
+    run.train(after_step=lambda: run.model.save_checkpoint(folder))
+
+
+def saves_with_accelerate(folder):
+    project = accelerate.utils.ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=1)
+    accelerator = dg.create_accelerator(project_config=project)
+    test_frameworks.accelerate_loop(accelerator, after_step=accelerator.save_state)
+
+
+def saves_with_trainer(folder):
+    def refuse(*args, **kwargs):
+        raise AssertionError("it has reached for the hub")
+
+    huggingface_hub.HfApi.create_repo = huggingface_hub.create_repo = refuse
+    settings = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "push_to_hub": True}
+    test_frameworks.train_with_trainer(folder, models.llama(), "ddp", hub_model_id="nobody/nothing", **settings)
+
+
+def saves_with_lightning(folder):
+    callback = ModelCheckpoint(folder, every_n_train_steps=1, save_last=True, enable_version_counter=False)
+    test_frameworks.fit(test_frameworks.Lit(is_faulty=False), callbacks=[callback], enable_checkpointing=True)
+
+
+@pytest.mark.parametrize(
+    "script", [saves_with_torch, saves_with_deepspeed, saves_with_accelerate, saves_with_trainer, saves_with_lightning]
+)
+def test_a_script_that_saves_at_every_step_changes_nothing(folder, script):
+    before = contents(folder)
+    verdict = compared(script, folder, env={"HF_HUB_OFFLINE": "1"})
+    assert codes_of(verdict) == [], str(verdict)
+    assert contents(folder) == before
+    if script is saves_with_torch:
+        assert folder.with_suffix(".log").read_text() == "1212"

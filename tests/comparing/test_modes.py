@@ -1,0 +1,95 @@
+"""Against another command, after a resume, and against a record."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LambdaLR
+
+from distgroups.comparing import record_file
+from tests.comparing.harness import EVEN, Forked, Model, Run, against, codes_of, comparison, loader, resumed
+
+pytestmark = pytest.mark.slow
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(EVEN)
+
+    def __getitem__(self, index):
+        return EVEN[index].roll(random.randrange(7) + int(torch.randint(7, ())))
+
+
+def trains(backend, seed=0, samples=12, weight_decay=0.1):
+    sharers = 2 if backend.endswith("tp") else 1
+    replicas = dist.get_world_size() // sharers
+    sampler = torch.utils.data.DistributedSampler(Augmented(), replicas, dist.get_rank() // sharers)
+    run = Run(backend, Model(seed), lambda model: torch.optim.AdamW(model.parameters(), weight_decay=weight_decay))
+    run.train(loader(Augmented(), samples // replicas, sampler=sampler))
+
+
+@pytest.mark.parametrize(
+    ("backend", "world", "other", "other_world"), [("fsdp1_flat", 3, "zero3", 2), ("zero2", 2, "fsdp2_tp", 4)]
+)
+def test_two_backends_get_one_start_and_the_same_transforms(backend, world, other, other_world):
+    verdict = against(partial(trains, backend), partial(trains, other, seed=1), world, other_world, steps=2)
+    assert codes_of(verdict) == [], str(verdict)
+    assert verdict.gradient_distance < 1e-5
+
+
+def test_another_batch_size_is_other_data():
+    verdict = against(partial(trains, "ddp"), partial(trains, "ddp", samples=6), other_world=1, steps=1)
+    assert codes_of(verdict) == ["data-differs"], str(verdict)
+
+
+def test_a_record_stands_for_its_run(tmp_path):
+    with comparison(Forked(partial(trains, "fsdp2"), 2), steps=2) as one:
+        record_file.write(one.record(), tmp_path / "good.rec")
+    found = []
+    for changes in ({}, {"weight_decay": 0.0}, {"seed": 1}):
+        with comparison(Forked(partial(trains, "ddp", **changes), 1), steps=2) as one:
+            found.append(codes_of(one.with_record(record_file.read(tmp_path / "good.rec"))))
+    assert found == [[], ["update-differs"], ["start-differs"]]
+
+
+def resumes(folder, forgotten=None):
+    run, path = Run("ddp"), folder / f"{dist.get_rank()}.pt"
+    scheduler = LambdaLR(run.optimizer, lambda step: (step + 1) / 10)
+    parts = {"weights": run.module, "moments": run.optimizer, "schedule": scheduler}
+    first = 0
+    if path.exists():
+        saved = torch.load(path)
+        if forgotten == "moments":
+            saved["moments"]["state"] = {}
+        for name, part in parts.items():
+            if name != forgotten or name == "moments":
+                part.load_state_dict(saved[name])
+        first = 0 if forgotten == "position" else 2
+    order = list(range(dist.get_rank(), len(EVEN), 2))[4 * first :]
+    batches = iter(loader(sampler=order))
+    if path.exists() and forgotten != "random":
+        torch.set_rng_state(saved["random"])
+    for step, batch in enumerate(batches, start=first + 1):
+        run.train([batch])
+        scheduler.step()
+        if step == 2:
+            torch.save({"random": torch.get_rng_state(), **{name: parts[name].state_dict() for name in parts}}, path)
+
+
+@pytest.mark.parametrize(
+    ("forgotten", "codes"),
+    [
+        (None, []),
+        ("weights", ["start-differs"]),
+        ("moments", ["update-differs"]),
+        ("schedule", ["schedule-differs"]),
+        ("position", ["data-differs"]),
+        ("random", ["random-differs"]),
+    ],
+)
+def test_what_a_resume_forgets_is_named(tmp_path, forgotten, codes):
+    verdict = resumed(partial(resumes, tmp_path), partial(resumes, tmp_path, forgotten))
+    assert codes_of(verdict) == codes, str(verdict)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0.pt", "1.pt"]
