@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import DistributedDataParallelKwargs
+from accelerate import DistributedDataParallelKwargs, DistributedType
 
 from distgroups.backends import LiveModel, open_optimizers
 from distgroups.base.patches import Patches
@@ -35,14 +36,26 @@ def run(folder: LaunchFolder) -> None:
     model, optimizers = prepare(accelerator, task.model, plan, optimizer_makers(plan))
     ranks = Ranks("rehearse", None, _TIMEOUT)
     recorder = Recorder(plan, model, optimizers, ranks, job.precision)
-    # DeepSpeed steps inside `backward`, so the gradients can be seen only from a hook.
-    open_optimizers(LiveModel(model), optimizers)[0].add_step_pre_hook(Patches(), recorder.note_gradients)
+
+    def note_whole_gradients() -> None:
+        if accelerator.sync_gradients:
+            recorder.note_gradients()
+
+    def step_engine(engine_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        note_whole_gradients()
+        return engine_step(*args, **kwargs)
+
+    steps_in_backward = accelerator.distributed_type == DistributedType.DEEPSPEED
+    if steps_in_backward:  # a hook on its optimizer would come after stage 0 has clipped
+        Patches().wrap(model, "step", step_engine)
     for step in range(STEPS):
         with recorder.step():
             for micro_step in range(step * job.accumulation, (step + 1) * job.accumulation):
                 index = micro_step * job.ranks + accelerator.process_index
                 with accelerator.accumulate(model):
                     accelerator.backward(loss_of(task, model, [index], accelerator.device, job.precision))
+                    if not steps_in_backward:
+                        note_whole_gradients()
                     for optimizer in optimizers.values():
                         optimizer.step()
                         optimizer.zero_grad()

@@ -253,6 +253,23 @@ def test_an_accumulation_scaled_by_the_ranks_is_a_remark():
     assert "accumulates 1 and the other run 2" in str(verdict)
 
 
+def test_an_ignored_finding_hides_no_other():
+    job, reference = sound(2), sound()
+    job.steps[0].buffers["positions"] *= 2
+    for tensor in job.steps[0].tensors.values():
+        tensor.gradient = 2 * tensor.gradient
+    job.steps[2].tensors["head.weight"].gradient = job.steps[1].tensors["head.weight"].gradient
+    ignored = []
+    for code, step in [("start-differs", 1), ("gradient-scaled", 1), ("gradient-wrong", 3)]:
+        (finding,) = judge(job, reference, ignored=ignored).report.findings
+        assert (finding.code, finding.step) == (code, step)
+        ignored.append(code)
+    verdict = judge(job, reference, ignored=ignored)
+    assert verdict.report.findings == ()
+    assert "does, in step 2." in str(verdict)
+    assert "Found and ignored: gradient-scaled." in str(verdict)
+
+
 def test_what_cannot_be_compared_says_why():
     zero = record(steps=1, loss=scaled(0.0))
     broken = record(steps=1, loss=scaled(float("nan")))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,10 +18,13 @@ _BEYOND_DOUBT = 30  # times the allowance. Rounding that was not measured is not
 _PLAIN_OPTIMIZERS = (None, "SGD", "Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")  # the allowances are made for them
 
 
-def judge(job: Record, reference: Record, kind: Kind = "alone") -> Verdict:
-    """Compare a job with one process, with another run, or after a resume with the whole run that saved."""
+def judge(job: Record, reference: Record, kind: Kind = "alone", ignored: Collection[str] = ()) -> Verdict:
+    """Compare a job with one process, with another run, or after a resume with the whole run that saved.
+
+    After a finding whose code is `ignored`, all that does not follow from it is still compared.
+    """
     runs = Runs(job, reference, kind)
-    notes = Notes(runs)
+    notes = Notes(runs, ignored)
     reasons = list(dict.fromkeys([*job.not_compared, *reference.not_compared])) or _missing_steps(runs)
     if reasons:
         notes.add(_not_compared(*reasons))
@@ -41,29 +44,30 @@ def _judge_steps(notes: Notes) -> None:
     if elsewhere is not None:
         notes.add(elsewhere)
         return
+    earlier: list[StepPair] = []
     for job_step, reference_step in zip(runs.job.steps, runs.reference.steps[first:], strict=False):
-        pair = StepPair(runs, job_step, reference_step, tuple(notes.same))
-        if any(map(updates.applied_rate_ratios, pair.earlier)) and inputs.have_parted(pair):
-            notes.unseen.append(f"steps from {pair.number} on: the runs stepped at other rates, so their weights part")
+        pair = StepPair(runs, job_step, reference_step, tuple(earlier))
+        may_have_parted = len(notes.same) < len(earlier) or any(map(updates.applied_rate_ratios, earlier))
+        if may_have_parted and inputs.have_parted(pair):
+            notes.unseen.append(f"steps from {pair.number} on: other rates or an ignored finding part the weights")
             return
         difference = _first_difference(pair, notes)
-        if difference is not None:
-            _report(difference, pair, notes)
+        is_reported = difference is not None and _report(difference, pair, notes)
         if job_step.is_skipped != reference_step.is_skipped:
             notes.unseen.append(f"steps from {pair.number} on: a loss scaler skipped that step in one run only")
             return
-        schedule = updates.schedule_differs(pair)
-        if schedule is not None:  # it ends nothing, since updates are compared for each unit of their rate
-            notes.add(schedule)
-        if difference is not None:
+        notes.add(updates.schedule_differs(pair))  # it ends nothing: updates are compared for each unit of their rate
+        if is_reported:
             return
-        notes.same.append(pair)
+        earlier.append(pair)
+        if difference is None:
+            notes.same.append(pair)
 
 
 def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
-    finding = (None if pair.earlier else inputs.start_differs(pair)) or inputs.data_differs(pair)
-    if finding is not None:
-        return Difference(finding)
+    for finding in (None if pair.earlier else inputs.start_differs(pair), inputs.data_differs(pair)):
+        if finding is not None and not notes.ignores(finding):
+            return Difference(finding)
     if pair.job.is_skipped or pair.reference.is_skipped:
         return None
     gaps = notes.gradients[pair.number] = allowances.gradient_gaps(pair)
@@ -72,13 +76,9 @@ def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
         return Difference(gradients.explain(pair, without_noise))
     if outside(gaps):
         return _gradient_difference(pair, gaps)
-    random = inputs.random_differs(pair, gradients_differ=False)
-    if random is not None:
-        notes.add(random)
+    notes.add(inputs.random_differs(pair, gradients_differ=False))
     finding = updates.clip_differs(pair, gaps, allowances.clipped_gaps(pair, gaps)) or updates.options_differ(pair)
-    if finding is not None:
-        return Difference(finding)
-    return _update_difference(pair, gaps, notes)
+    return _update_difference(pair, gaps, notes) if finding is None else Difference(finding)
 
 
 def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference:
@@ -107,6 +107,8 @@ def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference:
 def _update_difference(pair: StepPair, gradient_gaps: list[Gap], notes: Notes) -> Difference | None:
     for title, factor in dict.fromkeys(updates.rate_scales(pair).values()):
         notes.remarks.append(f"The job's rate is {times(factor)} times as high, which is {title}. That is no fault.")
+    if len(notes.same) < len(pair.earlier):  # the optimizer's state remembers an ignored difference
+        return None
     gaps = notes.updates[pair.number] = allowances.update_gaps(pair, updates.applied_rate_ratios(pair))
     wrong = updates.wrong_updates(pair, gaps, gradient_gaps)
     if not wrong:
@@ -124,14 +126,19 @@ def _may_be_rounding(pair: StepPair, wrong: Sequence[Gap]) -> bool:
     return all(gap.distance < _BEYOND_DOUBT * gap.allowed for gap in wrong)
 
 
-def _report(difference: Difference, pair: StepPair, notes: Notes) -> None:
+def _report(difference: Difference, pair: StepPair, notes: Notes) -> bool:
+    """False if it is ignored."""
     finding = difference.finding
+    if notes.ignores(finding):
+        notes.unseen.append(f"the rest of a step that has {finding.code}, and the updates after it")
+        return False
     notes.wants_noise = difference.may_be_rounding and not allowances.is_measured(pair)
     if notes.wants_noise and pair.runs.precision != "fp32":
         seen = finding.message.splitlines()[0]
         doubt = f"That may be rounding in {pair.runs.precision}, whose noise was not measured. Compare in fp32."
         finding = pair.finding(codes.NOT_COMPARED, [seen.partition(", ")[2], doubt], "backward", finding.names)
     notes.add(finding)
+    return True
 
 
 def _missing_steps(runs: Runs) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from distgroups.base.report import Finding, Report
@@ -38,6 +39,7 @@ class Notes:
     """What is gathered while the steps are judged."""
 
     runs: Runs
+    ignored: Collection[str]
     findings: list[Finding] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
@@ -47,15 +49,25 @@ class Notes:
     gradients: dict[int, list[Gap]] = field(default_factory=dict)
     updates: dict[int, list[Gap]] = field(default_factory=dict)
 
-    def add(self, finding: Finding) -> None:
+    def ignores(self, finding: Finding) -> bool:
+        """Whether it does. The summary then says so."""
+        if finding.code in self.ignored:
+            self.remarks.append(f"Found and ignored: {finding.code}.")
+        return finding.code in self.ignored
+
+    def add(self, finding: Finding | None) -> None:
         """Each kind is said once."""
+        if finding is None or self.ignores(finding):
+            return
         if all(finding.kind != earlier.kind for earlier in self.findings):
             self.findings.append(finding)
 
     def verdict(self) -> Verdict:
         is_pass = Report(tuple(self.findings)).ok
-        summary = self._sensitivity() if is_pass else []
-        unseen = [*self.unseen, *self._blind_spots()] if is_pass else []
+        summary = self._sensitivity() if is_pass and self.same else []
+        unseen = self.unseen if is_pass else []
+        if is_pass and self.same:
+            unseen = [*unseen, *self._blind_spots()]
         return Verdict(
             report=Report(tuple(self.findings), tuple(dict.fromkeys(unseen))),
             summary=(*summary, *dict.fromkeys(self.remarks)),
@@ -69,11 +81,12 @@ class Notes:
         steps = f"step{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
         lines = [f"The job computes what {self.runs.other} does, in {steps}."]
         for title, gaps_by_step in (("gradients", self.gradients), ("updates", self.updates)):
-            limits = {number: _usual_limit(gaps) for number, gaps in gaps_by_step.items()}
+            passed = {number: gaps for number, gaps in gaps_by_step.items() if number in numbers}
+            limits = {number: _usual_limit(gaps) for number, gaps in passed.items()}
             seen = [f"{percent(limit)} at step {number}" for number, limit in limits.items() if math.isfinite(limit)]
             if seen:
                 shown = ", ".join(seen if len(seen) <= 3 else [*seen[:2], seen[-1]])
-                distance = _largest_distance(gaps_by_step)
+                distance = _largest_distance(passed)
                 lines.append(f"The {title} are within {distance:.1e}. In most tensors a fault would show from {shown}.")
         return lines
 
