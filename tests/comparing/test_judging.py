@@ -128,6 +128,11 @@ def unset_buffer(model, optimizer, number):
     model.positions.zero_()
 
 
+def decay_at_start(model, optimizer, number):
+    for param in model.parameters():
+        param.data *= 1 - 1e-4
+
+
 def other_head(model, optimizer, number):
     model.head.weight.data[3, 4] += 1e-3
 
@@ -176,6 +181,7 @@ FAULTS = {
     ),
     "another rate": ({"optimizer": functools.partial(adamw, lr=1.02e-3)}, "schedule-differs", "0.00102, and 0.001"),
     "an unset buffer": ({"before_step": unset_buffer}, "start-differs", "buffers .* positions"),
+    "a step before the first": ({"before_step": decay_at_start}, "start-differs", "stepped while it started"),
     "one other element": ({"before_step": other_head}, "start-differs", "weights .* in head.weight"),
     "other samples": ({"data": lambda number, seed: data(number + 1)}, "data-differs", "samples of step 2"),
 }
@@ -254,7 +260,7 @@ def test_an_accumulation_scaled_by_the_ranks_is_a_remark():
 
 
 def test_an_ignored_finding_hides_no_other():
-    job, reference = sound(2), sound()
+    job, reference = sound(), sound()  # with equal weights at each step, as when the reference is given the job's
     job.steps[0].buffers["positions"] *= 2
     for tensor in job.steps[0].tensors.values():
         tensor.gradient = 2 * tensor.gradient

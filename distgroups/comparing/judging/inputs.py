@@ -10,6 +10,7 @@ import numpy as np
 from distgroups.base.report import Finding, Severity
 from distgroups.base.text import name_list, name_ranks
 from distgroups.comparing.judging import codes
+from distgroups.comparing.judging.gradients import common_factor
 from distgroups.comparing.judging.pairs import Gap, Runs, StepPair, how_far, names_of, or_zeros, outside
 from distgroups.comparing.noise import ROUNDING
 from distgroups.comparing.record import Step
@@ -71,7 +72,7 @@ def start_differs(pair: StepPair) -> Finding | None:
     if weights:
         sentences = [
             f"the weights are not those of {runs.other}: {how_far(weights)} in {name_list(names_of(weights))}.",
-            _cause_of_weights(runs, is_partial=len(weights) < len(job) / 2),
+            _cause_of_weights(runs, weights, is_partial=len(weights) < len(job) / 2),
         ]
         return pair.finding(codes.START_DIFFERS, sentences, "model", names_of(weights))
     buffers = outside(_start_gaps(runs, pair.job.buffers, pair.reference.buffers))
@@ -163,7 +164,13 @@ def _start_gaps(runs: Runs, job: Mapping[str, Sketch], reference: Mapping[str, S
     return gaps
 
 
-def _cause_of_weights(runs: Runs, is_partial: bool) -> str:
+def _cause_of_weights(runs: Runs, gaps: list[Gap], is_partial: bool) -> str:
+    factors = [common_factor([gap]) for gap in gaps]
+    if all(factor is not None and 0.9 < factor < 1 for factor in factors):
+        return (
+            "They have only shrunk, as by a decay: an optimizer may have stepped while it started. "
+            "DeepSpeed's stage 0 does in half precision; use stage 1 or more."
+        )
     if runs.kind != "resumed":
         return "Load the same weights in both runs, or seed before the model is built."
     if is_partial:
