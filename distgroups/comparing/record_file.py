@@ -43,8 +43,8 @@ def write(record: Record, path: str | os.PathLike[str]) -> None:
             raise ConfigError(f"Cannot write {path}: {_too_large(member)}. Record fewer steps.")
     unfinished = Path(path).parent / f".{uuid.uuid4().hex}.unfinished"
     try:
-        with zipfile.ZipFile(unfinished, "w") as archive:
-            archive.writestr(_DESCRIPTION, description, zipfile.ZIP_DEFLATED)
+        with zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr(_DESCRIPTION, description)
             archive.writestr(_NUMBERS, numbers)
         os.replace(unfinished, path)
     except OSError as error:

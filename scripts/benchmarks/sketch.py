@@ -41,7 +41,7 @@ def scratch_megabytes(work, device):
 
 
 def record_of_405b():
-    """With random sketches, since the file does not compress them and so does not depend on their values."""
+    """With random sketches, which compress no better than real ones."""
     catalog = dg.Catalog.of(llama_405b())
     random = np.random.default_rng(0)
     options = {"lr": 8e-5, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}

@@ -34,6 +34,14 @@ def test_a_clusters_deepspeed_files_are_rehearsed_in_bf16(cli, tmp_path):
 
 
 @pytest.mark.launch
+def test_stage_0_passes_though_its_engine_clips_before_the_optimizer_steps(cli, tmp_path):
+    changes = {"zero_optimization": {"stage": 0}, "gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
+    status, text = cli("rehearse", "--config", with_deepspeed_file(tmp_path, **changes), "--precision", "fp32")
+    assert status == 0, text
+    assert "zero0 x2" in text, text
+
+
+@pytest.mark.launch
 def test_a_failed_row_says_that_zero_decays_a_block_without_gradients(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     transformers.LlavaConfig().save_pretrained(tmp_path)

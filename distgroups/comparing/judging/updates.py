@@ -60,7 +60,7 @@ def clip_differs(pair: StepPair, gradients: Sequence[Gap], clipped: Sequence[Gap
 
 def rate_scales(pair: StepPair) -> dict[str, tuple[str, float]]:
     """The tensors whose base rate the script multiplies by a count such as that of the ranks: which, and its value."""
-    scales = {}
+    scales: dict[str, tuple[str, float]] = {}
     for name, (job, reference) in pair.tensors.items():
         # A scheduler that is stepped once for each rank looks the same in a warm-up, but has the same initial rate.
         key = "initial_lr" if "initial_lr" in job.options and "initial_lr" in reference.options else "lr"
