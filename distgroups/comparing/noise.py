@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from distgroups.comparing.record import Precision, Record, Step
+from distgroups.comparing.record import Precision, Record, Step, Tensor, TensorStep
 from distgroups.sharding.pieces import Piece
 from distgroups.sharding.sketch import Sketch, length, seed_of
 
@@ -15,6 +15,18 @@ ROUNDING: dict[Precision, float] = {"fp32": 2.0**-24, "tf32": 2.0**-11, "fp16": 
 # In fp32 this is more than a long sum loses, so that it takes any ReLU over its kink that rounding could.
 _LEAST_DISTURBANCE = 2.0**-20
 _BLOCK = 1 << 20
+
+
+def orthogonalizes(facts: Tensor, tensor: TensorStep) -> bool:
+    """Whether Muon steps it. That computes in bf16, and magnifies the rounding where a gradient's rank is not full."""
+    return "muon" in (facts.optimizer or "").lower() or "ns_steps" in tensor.options
+
+
+def precision_to_disturb(record: Record) -> Precision:
+    """The coarsest rounding in the run, its optimizers' included."""
+    tensors = record.steps[0].tensors if record.steps else {}
+    has_muon = any(orthogonalizes(record.tensors[name], tensors[name]) for name in tensors.keys() & record.tensors)
+    return "bf16" if has_muon else record.precision
 
 
 def disturb(name: str, piece: Piece, precision: Precision) -> None:
@@ -33,17 +45,19 @@ def disturb(name: str, piece: Piece, precision: Precision) -> None:
 def with_noise(record: Record, repeat: Record) -> Record:
     """`record`, knowing how far each gradient and update is from that of `repeat`, which differs only in rounding."""
     repeated = {step.number: step for step in repeat.steps if not step.is_skipped}
-    steps = [_with_noise(step, repeated[step.number]) if step.number in repeated else step for step in record.steps]
+    # A disturbance that is made for the optimizer overstates the gradients' noise.
+    for_gradients = record.precision != "fp32" or precision_to_disturb(record) == "fp32"
+    steps = [_with_noise(step, repeated.get(step.number, Step(0)), for_gradients) for step in record.steps]
     return replace(record, steps=steps)
 
 
-def _with_noise(step: Step, repeat: Step) -> Step:
+def _with_noise(step: Step, repeat: Step, for_gradients: bool) -> Step:
     tensors = dict(step.tensors)
     for name in step.tensors.keys() & repeat.tensors.keys():
         first, second = step.tensors[name], repeat.tensors[name]
         tensors[name] = replace(
             first,
-            gradient_noise=_distance(first.gradient, second.gradient),
+            gradient_noise=_distance(first.gradient, second.gradient) if for_gradients else None,
             update_noise=_distance(first.update, second.update),
         )
     return replace(step, tensors=tensors)

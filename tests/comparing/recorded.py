@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from distgroups.catalog import Catalog
-from distgroups.comparing.noise import disturb
+from distgroups.comparing.noise import disturb, precision_to_disturb
 from distgroups.comparing.record import Batch, Record, Step, Tensor
 from distgroups.sharding.pieces import Piece
 from distgroups.sharding.sketch import magnitudes, seed_of, sketch
@@ -72,17 +72,17 @@ def first_model(seed):
     return model, Catalog.of(model)
 
 
-def record(ranks=1, accumulation=1, *, steps=3, seed=0, precision="fp32", is_repeat=False, **changes):
-    """`changes` replace parts of the loop."""
+def record(ranks=1, accumulation=1, *, steps=3, seed=0, precision="fp32", repeats=None, **changes):
+    """`changes` replace parts of the loop. To measure its noise, a run `repeats` an earlier one."""
     parts = {"loss": right_loss, "optimizer": adamw, "data": data, "schedule": lambda step: 1.0}
     hooks = dict.fromkeys(["before_step", "before_pass", "after_passes", "clip"], nothing)
     loop = SimpleNamespace(**parts | hooks | changes, ranks=ranks, accumulation=accumulation, precision=precision)
     model, catalog = first_model(seed)
     model = copy.deepcopy(model)
     params = dict(model.named_parameters())
-    if is_repeat:
+    if repeats is not None:
         for name, param in params.items():
-            disturb(name, Piece.whole(param), precision)
+            disturb(name, Piece.whole(param), precision_to_disturb(repeats))
     optimizer = loop.optimizer(list(params.values()))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, loop.schedule)
     result = Record(ranks, accumulation, precision, {entry.name: Tensor.of(entry) for entry in catalog})

@@ -299,7 +299,7 @@ def test_what_cannot_be_compared_says_why():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_in_half_precision_the_noise_is_measured(precision):
     reference = record(precision=precision)
-    measured = with_noise(reference, record(precision=precision, is_repeat=True))
+    measured = with_noise(reference, record(precision=precision, repeats=reference))
     # fp32 rounds nothing as half precision does, which is the most that other kernels could differ by.
     for job in (record(2, 2, precision=precision), sound(2, 2)):
         verdict = judge(job, measured)
@@ -316,7 +316,7 @@ def test_a_small_difference_in_bf16_is_not_believed_until_the_noise_is_measured(
     verdict = judge(job, reference)
     assert verdict.wants_noise
     assert [finding.code for finding in verdict.report.findings] == ["not-compared"]
-    verdict = judge(job, with_noise(reference, record(steps=1, precision="bf16", is_repeat=True)))
+    verdict = judge(job, with_noise(reference, record(steps=1, precision="bf16", repeats=reference)))
     assert not verdict.wants_noise
     assert [(finding.code, finding.names) for finding in verdict.report.findings] == [
         ("gradient-wrong", ("head.weight",))
@@ -330,11 +330,45 @@ def test_a_slight_mean_of_means_is_named_even_within_the_noise_of_bf16():
         return tokens, labels
 
     run = functools.partial(record, steps=1, precision="bf16", data=nearly_even)
-    reference = with_noise(run(), run(is_repeat=True))
+    reference = with_noise(run(), run(repeats=run()))
     for tensor in reference.steps[0].tensors.values():
         tensor.gradient_noise *= 10
     assert judge(run(2), reference).report.ok
     assert only_finding(run(2, loss=mean_of_means), reference).code == "samples-reweighted"
+
+
+def test_a_loss_scale_that_is_left_in_is_a_factor_though_some_gradient_has_underflowed():
+    job = record(2, steps=1, loss=scaled(1 / 256), **in_gradients("norm", off_by(0.02)))
+    finding = only_finding(job, sound())
+    assert finding.code == "gradient-scaled"
+    assert "as a loss scale is" in finding.message
+
+
+class OtherMuon(torch.optim.Muon):
+    """Steps each of `shards` sets of rows by itself. The factor changes nothing but how bf16 rounds."""
+
+    def __init__(self, params, shards):
+        self.matrices = [param for param in params if param.ndim == 2]
+        self.shards = shards
+        super().__init__([rows for param in self.matrices for rows in param.detach().chunk(shards)], lr=0.02)
+
+    def step(self):
+        gradients = [rows for param in self.matrices for rows in param.grad.chunk(self.shards)]
+        for rows, gradient in zip(self.param_groups[0]["params"], gradients, strict=True):
+            rows.grad = 1.3 * gradient
+        super().step()
+
+
+def test_rounding_that_muon_magnifies_is_measured_and_muon_on_shards_is_still_found():
+    reference = record(steps=1, optimizer=muon)
+    job = record(2, steps=1, optimizer=functools.partial(OtherMuon, shards=1))
+    assert judge(job, reference).wants_noise
+    measured = with_noise(reference, record(steps=1, optimizer=muon, repeats=reference))
+    verdict = judge(job, measured)
+    assert verdict.report.findings == (), str(verdict)
+    assert "from 0.03% at step 1" in str(verdict)
+    sharded = record(2, steps=1, optimizer=functools.partial(OtherMuon, shards=2))
+    assert only_finding(sharded, measured).code == "update-differs"
 
 
 def resumed(run, after=2):

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from distgroups.comparing.judging.pairs import Gap, StepPair, or_zeros, share
-from distgroups.comparing.noise import ROUNDING
+from distgroups.comparing.noise import ROUNDING, orthogonalizes
 from distgroups.comparing.record import TensorStep
 from distgroups.sharding.sketch import MAGNITUDES, length
 
@@ -86,7 +86,8 @@ def weight_rounding(pair: StepPair, name: str) -> float:
 
 
 def is_measured(pair: StepPair) -> bool:
-    return any(tensor.gradient_noise is not None for both in pair.tensors.values() for tensor in both)
+    tensors = (tensor for both in pair.tensors.values() for tensor in both)
+    return any(tensor.gradient_noise is not None or tensor.update_noise is not None for tensor in tensors)
 
 
 def _drift(pair: StepPair, names: list[str]) -> float:
@@ -145,11 +146,10 @@ def _magnified(pair: StepPair, name: str) -> float:
     job, reference = pair.tensors[name]
     distance = length(or_zeros(job.gradient) - or_zeros(reference.gradient))
     error = min(1.0, share(distance, length(or_zeros(reference.gradient))))
-    optimizer = pair.runs.facts(name).optimizer or ""
-    if optimizer == "SGD":
+    facts = pair.runs.facts(name)
+    if facts.optimizer == "SGD":
         return 3 * error
-    orthogonalizes = "muon" in optimizer.lower() or "ns_steps" in job.options
-    for_muon = _MUON_SHARE if orthogonalizes else 0.0
+    for_muon = _MUON_SHARE if orthogonalizes(facts, job) else 0.0
     counts = reference.magnitudes if reference.magnitudes is not None else job.magnitudes
     if counts is None or not counts.any():
         return for_muon + 6 * math.sqrt(error)  # what the lines below give for normally distributed elements

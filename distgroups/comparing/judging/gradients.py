@@ -87,7 +87,9 @@ def _cause_of_factor(runs: Runs, factor: float, is_partial: bool = False) -> lis
     named = f"That is {'' if exact else 'about '}{' or '.join(near)}." if near else ""
     if is_partial:
         return [named, "These tensors are reduced over other ranks than the rest, or summed where it is averaged."]
-    if factor < 1:
+    if not near and factor > 0 and abs(math.log2(factor)) > 5 and abs(math.remainder(math.log2(factor), 1)) < 0.05:
+        remedy = "That is a power of two, as a loss scale is. Both the loss and the gradients must be scaled, once."
+    elif factor < 1:
         remedy = (
             "DDP, FSDP and ZeRO average over the ranks, so a loss that is a sum, "
             "or is divided by a constant or by a count over all ranks, must be multiplied by their number."
@@ -128,16 +130,17 @@ def _is_also_scaled(runs: Runs, weights: Reweighting) -> bool:
 
 
 def _rough_factor(runs: Runs, gaps: Sequence[Gap]) -> float | None:
-    """A count of ranks or micro-batches by which most tensors are too long or too short, pointing much the same way."""
+    """A factor that leaves little to explain. A count of ranks or micro-batches may leave more."""
     seen = [gap for gap in gaps if gap.size > 10 * gap.allowed]
     factors = [best_factor(gap.job, gap.reference) for gap in seen]
     if not factors:
         return None
     factor = float(np.median(factors))
     whole = joined(seen)
-    if abs(factor - 1) <= _ABOUT or not _count_near(runs, factor):
+    if not factor or abs(factor - 1) <= _ABOUT:
         return None
-    return factor if length(whole.job / factor - whole.reference) < 0.4 * whole.size else None
+    rest = 0.4 if _count_near(runs, factor) else 0.05
+    return factor if length(whole.job / factor - whole.reference) < rest * whole.size else None
 
 
 def _reweighted(pair: StepPair, wrong: Sequence[Gap], weights: Reweighting) -> Finding:
