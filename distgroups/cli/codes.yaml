@@ -66,6 +66,13 @@
     gradients-reused:
       cause: A step's gradients are still there at the next backward pass, so they pile up.
       remedy: Call `zero_grad` after each step.
+    loss-summed:
+      cause: >-
+        Trainer gives the model the number of targets in the whole step, and takes the loss to be divided by it. This
+        loss is a plain mean, as BERT's and T5's are. So the gradient is too large by the accumulation times the ranks.
+      remedy: >-
+        Pass a `compute_loss_func` that divides the summed loss by `num_items_in_batch`. Or set
+        `trainer.model_accepts_loss_kwargs = False`, which gives a mean of the micro-batches' means.
     gradient-missing:
       cause: A trainable tensor has had no gradient on any rank. This is a warning.
       remedy: >-

@@ -45,15 +45,22 @@ class Draws:
         self._generators = GlobalGenerators(None)
         self._states: dict[str, str] | None = None  # None outside a step, and while a loader is at work
         self._drawn: dict[str, str] = {}  # the state before the first draw
+        self._at_forward: dict[str, str] = {}
 
     def begin(self, device: torch.device | None) -> None:
         self._generators = GlobalGenerators(device)
-        self._drawn = {}
+        self._drawn, self._at_forward = {}, {}
         self._states = self._current()
+
+    def at_forward(self) -> None:
+        """The states that count are those at the first forward pass. Trainer restores them after it has fetched."""
+        self._at_forward = self._at_forward or self._current()
 
     def end(self) -> list[RandomState]:
         self._pause()
-        return [RandomState(this_rank(), generator, state) for generator, state in self._drawn.items()]
+        return [
+            RandomState(this_rank(), name, self._at_forward.get(name, state)) for name, state in self._drawn.items()
+        ]
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

@@ -53,6 +53,7 @@ class Recording(training_events.IdleListener):
         self._measurement = self._new_measurement()
         self._has_begun = False
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in this step
+        self._first_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that were there in the first
         self._stepping: Tensors | None = None  # from just before an optimizer's step until just after
         self._is_left_to_scaler = False
         self._skips = 0
@@ -87,7 +88,6 @@ class Recording(training_events.IdleListener):
         if tensors is None:
             return
         self._has_begun = True
-        self._stop_hearing_input()
         if self._follower is not None:
             self._follower.take_weights(self.number, tensors, self.ranks)
         if self._settings.disturbed is not None and (self._follower is not None or self.number == 1):
@@ -161,6 +161,11 @@ class Recording(training_events.IdleListener):
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped:
             self.end_step()
+        if self.number > 1 and optimizer not in self._first_optimizers:
+            raise CannotCompareError(
+                f"A new optimizer takes step {self.number}, and the ranks may not all have it. "
+                f"Pass --steps {self.number - 1}."
+            )
         self._trained.add(optimizer)
         everything, tensors = self._trained.tensors(), self._trained.tensors(optimizer)
         if everything is None or tensors is None:
@@ -221,6 +226,8 @@ class Recording(training_events.IdleListener):
                 record.tensors[name].backward_order = position
         batches = len(deliveries) or self.served or len(measurement.passes)
         record.accumulation = max(record.accumulation, batches)
+        if self.number == 1:
+            self._first_optimizers.update(self._trained.optimizers())
         record.steps.append(measurement.step)
         self._skips = 0
         self._start_over()
@@ -246,7 +253,13 @@ class Recording(training_events.IdleListener):
     def _await_beginning(self) -> None:
         self._has_begun = False
         self._stop_hearing_input()
-        self._stop_hearing_input = training_events.hear_next_input(self._hooks, lambda *inputs: self.begin_step())
+        self._stop_hearing_input = training_events.hear_next_input(self._hooks, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, inputs: list[torch.Tensor]) -> None:
+        self.begin_step()
+        if self._has_begun:
+            self._stop_hearing_input()
+            self.draws.at_forward()
 
     def _new_measurement(self) -> Measurement:
         return Measurement(self.record, self.number, is_reference=self._settings.alone is not None)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from distgroups.base.report import Finding, Report
 from distgroups.comparing import record_file
+from distgroups.comparing.doubts import with_doubts
 from distgroups.comparing.judging import Kind, Verdict, codes, judge
 from distgroups.comparing.noise import with_noise
 from distgroups.comparing.record import Record
@@ -110,7 +111,8 @@ class Comparison:
 
         def verdict_on(record: Record) -> Verdict:
             job, reference = (record, known) if is_job else (known, record)
-            return _without(self._ignored, judge(job, reference, kind))
+            verdict = judge(job, reference, kind, self._ignored)
+            return with_doubts(verdict, job, reference) if kind == "alone" else verdict
 
         if run.settings.is_altered:
             run.record.unseen.append("dropout, which was off")
@@ -153,18 +155,6 @@ class Comparison:
                 f"{title.capitalize()} ended after step {len(record.steps)}. Pass --steps {len(record.steps)}."
             )
         return record
-
-
-def _without(ignored: frozenset[str], verdict: Verdict) -> Verdict:
-    findings = tuple(finding for finding in verdict.report.findings if finding.code not in ignored)
-    unseen = list(verdict.report.skipped)
-    for finding in verdict.report.findings:
-        if finding.code in ignored:
-            has_ended = finding.severity == "error" and finding.code != codes.SCHEDULE_DIFFERS
-            after = ", and all that comes after it" if has_ended else ""
-            unseen.append(f"{finding.code} at step {finding.step}, which is ignored{after}")
-    wants_noise = verdict.wants_noise and bool(findings)
-    return dataclasses.replace(verdict, report=Report(findings, tuple(unseen)), wants_noise=wants_noise)
 
 
 def _following(job: _Run) -> dict[str, Any]:

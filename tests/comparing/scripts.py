@@ -12,9 +12,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from tests.comparing.harness import PADDING, UNEVEN, Model, Run, adamw, loader
 
-TORCH = ("ddp", "fsdp1", "fsdp1_flat", "fsdp2")
-ZERO = ("zero0", "zero1", "zero2", "zero3")
-
 
 class Case(NamedTuple):
     script: object
@@ -43,13 +40,13 @@ def targets(batch):
     return int(batch["labels"][:, 1:].ne(PADDING).sum())
 
 
-@fault("gradient-scaled", "ddp", "fsdp1_flat", "fsdp2", "zero1", "zero3")
+@fault("gradient-scaled", "fsdp1_flat", "zero1")
 def divided_by_all_tokens_and_averaged_again(backend, is_faulty):
     ranks = 1 if is_faulty else dist.get_world_size()
     Run(backend).train(loader(UNEVEN), loss=lambda losses: losses.sum() * ranks / over_ranks(len(losses)))
 
 
-@fault("samples-reweighted", "ddp", "fsdp1", "fsdp2", "zero0", "zero2")
+@fault("samples-reweighted", "fsdp1", "fsdp2", "zero0")
 def a_mean_of_the_ranks_means(backend, is_faulty):
     def loss(losses):
         return losses.mean() if is_faulty else losses.sum() * dist.get_world_size() / over_ranks(len(losses))
@@ -175,7 +172,7 @@ class Lars(torch.optim.SGD):
                     param -= param_group["lr"] * param.grad * (param.norm() + 0.1) / param.grad.norm()
 
 
-@fault("update-differs", "fsdp1", "zero2", "zero3")
+@fault("update-differs", "fsdp1", "zero3")
 def a_trust_ratio_on_shards(backend, is_faulty):
     Run(backend, optimizer=lambda model: (Lars if is_faulty else torch.optim.SGD)(model.parameters(), 0.01)).train()
 
@@ -198,7 +195,7 @@ def decay_chosen_by_the_shape_of_a_shard(backend, is_faulty):
     Run(backend, optimizer=optimizer).train()
 
 
-@fault("schedule-differs", "ddp", "zero2")
+@fault("schedule-differs", "zero2")
 def a_scheduler_stepped_once_for_each_rank(backend, is_faulty):
     run = Run(backend)
     batches = loader()

@@ -83,7 +83,7 @@ def test_a_script_that_counts_micro_batches_itself_keeps_accelerates_division():
     assert "a missing division" in str(verdict)
 
 
-def train_with_trainer(folder, model, backend, cls=transformers.Trainer, **changed):
+def train_with_trainer(folder, model, backend, cls=transformers.Trainer, resume=None, **changed):
     settings = {
         "max_steps": -1,
         "per_device_train_batch_size": 2,
@@ -95,7 +95,7 @@ def train_with_trainer(folder, model, backend, cls=transformers.Trainer, **chang
     arguments = trainers.arguments(backend, folder, accumulation=2, **settings | changed)
     trainer = cls(model, arguments, data_collator=pad, train_dataset=UNEVEN)
     engage_cpu_ranks(trainer)
-    trainer.train()
+    trainer.train(resume_from_checkpoint=resume)
 
 
 class IgnoresTheCount(transformers.Trainer):

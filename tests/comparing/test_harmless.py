@@ -1,7 +1,9 @@
 """An altered run leaves, replaces, deletes and uploads no checkpoint."""
 
 import os
+import select
 import shutil
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +16,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers.trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import distgroups as dg
@@ -107,7 +110,11 @@ def saves_with_trainer(folder):
     def refuse(*args, **kwargs):
         raise AssertionError("it has reached for the hub")
 
-    huggingface_hub.HfApi.create_repo = huggingface_hub.create_repo = refuse
+    huggingface_hub.HfApi.create_repo = huggingface_hub.create_repo = transformers.trainer.create_repo = refuse
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{hub.getsockname()[1]}", token=False)
+        api.upload_file(path_or_fileobj=folder / "last.pt", path_in_repo="last.pt", repo_id="nobody/nothing")
+        assert select.select([hub], [], [], 0)[0] == []
     settings = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "push_to_hub": True}
     test_frameworks.train_with_trainer(folder, models.llama(), "ddp", hub_model_id="nobody/nothing", **settings)
 

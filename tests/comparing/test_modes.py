@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from distgroups.comparing import record_file
 from tests.comparing.harness import EVEN, Forked, Model, Run, against, codes_of, comparison, loader, resumed
+from tests.comparing.test_frameworks import train_with_trainer
+from tests.support import models
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +95,16 @@ def test_what_a_resume_forgets_is_named(tmp_path, forgotten, codes):
     verdict = resumed(partial(resumes, tmp_path), partial(resumes, tmp_path, forgotten))
     assert codes_of(verdict) == codes, str(verdict)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.pt", "1.pt"]
+
+
+def with_trainer(folder, checkpoint=None):
+    model = models.llama(attention_dropout=0.1)
+    train_with_trainer(folder, model, "ddp", resume=checkpoint, save_strategy="steps", save_steps=1)
+
+
+def test_trainer_resumes_exactly(tmp_path):
+    resuming = partial(with_trainer, tmp_path, str(tmp_path / "checkpoint-1"))
+    verdict = resumed(partial(with_trainer, tmp_path), resuming, steps=2)
+    assert codes_of(verdict) == [], str(verdict)
+    assert verdict.gradient_distance == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]

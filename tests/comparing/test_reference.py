@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, IterableDataset
 
+from tests.comparing import scripts
 from tests.comparing.harness import EVEN, Model, Run, adamw, codes_of, compared, loader, pad
 from tests.comparing.test_modes import Augmented
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def random_transforms_in_workers():
-    Run("ddp").train(loader(Augmented(), num_workers=1))
+    Run("ddp").train(loader(Augmented(), num_workers=1, multiprocessing_context="fork"))
 
 
 class OwnRows(IterableDataset):
@@ -135,6 +136,18 @@ def reads_two_loaders():
     Run("ddp").train(batch for batch, _ in zip(loader(), loader(EVEN[:48]), strict=False))
 
 
+def slices_a_batch_for_two_ranks():
+    Run("ddp").train(pad(rows.chunk(2)[dist.get_rank()]) for rows in DataLoader(EVEN, 8))
+
+
+def cuts_a_batch_into_two_micro_batches():
+    run = Run("ddp")
+    for rows in loader(collate_fn=torch.stack):
+        for part in rows.split(2):
+            run.backward(run.model(pad(part)).mean() / 2)
+        run.step()
+
+
 def needs_a_mesh():
     Run("tp").train(loader(sampler=range(96)))
 
@@ -156,6 +169,8 @@ def does_not_fit():
         (masks_as_it_collates, "collate_fn gives another batch each time"),
         (fetches_ahead, "Step 1 took 2 batches and made 1 backward passes"),
         (reads_two_loaders, "several DataLoaders"),
+        (slices_a_batch_for_two_ranks, "ranks take their own parts of one batch"),
+        (cuts_a_batch_into_two_micro_batches, "cuts a batch into micro-batches itself"),
         (needs_a_mesh, "as a mesh does, pass --against"),
         (has_no_gradient, "All gradients are zero"),
         (does_not_fit, "the merged batch must fit"),
@@ -165,3 +180,30 @@ def test_what_cannot_be_compared_is_told_why(script, reason):
     verdict = compared(script, steps=1)
     assert codes_of(verdict) == ["not-compared"], str(verdict)
     assert reason in str(verdict)
+
+
+def drops_its_second_batch():
+    run = Run("ddp")
+    for number, batch in enumerate(loader(), start=1):
+        run.backward(run.model(batch).mean())
+        run.optimizer.zero_grad() if number == 2 else run.step()
+
+
+def changes_its_optimizer():
+    run = Run("ddp")
+    run.train(after_step=lambda: setattr(run, "optimizer", adamw(run.model)))
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"), [(drops_its_second_batch, "dropped some on purpose"), (changes_its_optimizer, "--steps 1")]
+)
+def test_a_second_step_of_another_kind_is_not_compared(script, reason):
+    verdict = compared(script, steps=2)
+    assert codes_of(verdict) == ["not-compared"], str(verdict)
+    assert reason in str(verdict)
+
+
+def test_an_ignored_code_passes_and_says_what_that_leaves_unseen():
+    verdict = compared(scripts.a_mean_of_the_ranks_means, "ddp", True, steps=1, ignored=["samples-reweighted"])
+    assert verdict.report.ok
+    assert "Not seen: the rest of a step that has samples-reweighted" in str(verdict)

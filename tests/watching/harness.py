@@ -64,13 +64,13 @@ class Run:
             config = jobs.zero_config(int(backend[4]), accumulation=accumulation) | (config or {})
             self.optimizer = optimizer(model)
             self.model, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
-            assert self.model.dp_world_size == dist.get_world_size() > 1
+            assert self.model.dp_world_size == dist.get_world_size()
         else:
             self.model = wrap(backend, model)
             self.optimizer = optimizer(self.model)
         held = [param for param_group in self.optimizer.param_groups for param in param_group["params"]]
         is_sharded = sum((one.to_local() if isinstance(one, DTensor) else one).numel() for one in held) < whole
-        assert is_sharded or backend.startswith(("ddp", "zero0", "fsdp1_NO_SHARD"))
+        assert is_sharded or backend.startswith(("ddp", "zero0", "fsdp1_NO_SHARD")) or dist.get_world_size() == 1
 
     def backward(self, loss):
         self.model.backward(loss) if self.is_zero else loss.backward()  # cause: gradient-missing not-training

@@ -1,6 +1,7 @@
 """Scripts that use accelerate, Trainer and Lightning, under `dg.watch` and under the callbacks."""
 
 import json
+import re
 import warnings
 
 import accelerate
@@ -8,6 +9,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.utils.data import DataLoader
 
@@ -108,6 +110,34 @@ def under_trainer(folder):
 def test_under_trainer(tmp_path):
     sound = {backend: {} for backend in ("ddp", "fsdp1", "fsdp2", "zero3")}
     assert ranks.same(ranks.run(2, under_trainer, tmp_path)) == sound | {"bf16": {"update-lost": True}}
+
+
+def with_bert(backend, folder, accumulation, is_mended, is_prepared=False):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=models.VOCABULARY, **sizes))
+    trainer = trainers.make(backend, model, folder, accumulation=accumulation, max_steps=2, save_strategy="no")
+    trainer.model_accepts_loss_kwargs = not is_mended
+    engage_cpu_ranks(trainer)
+    if is_prepared:
+        dg.prepare_trainer(trainer, dg.Plan(dg.Catalog.of(model), lr=1e-2, weight_decay=0.1))
+    trainer.train()
+
+
+def summed_losses(folder):
+    said = []
+    for case in [("ddp", folder, 3, False), ("zero2", folder, 1, False), ("ddp", folder, 3, True)]:
+        report, _ = watched(with_bert, *case)
+        said.append(
+            [re.search(r"about \d+ times", one.message)[0] for one in report.findings if one.code == "loss-summed"]
+        )
+    with pytest.raises(dg.VerificationError, match="loss-summed"):
+        with_bert("ddp", folder, 2, is_mended=False, is_prepared=True)
+    return said
+
+
+def test_a_loss_that_ignores_trainers_count_is_named(tmp_path):
+    assert ranks.same(ranks.run(2, summed_losses, tmp_path)) == [["about 6 times"], ["about 2 times"], []]
 
 
 def trainers_callback(folder):

@@ -62,6 +62,8 @@ _SKIPPED = (
     _Writer("huggingface_hub.hf_api", None, _UPLOADS),
     _Writer("lightning.fabric.fabric", "Fabric", ("save",)),
     _Writer("lightning_fabric.fabric", "Fabric", ("save",)),
+    _Writer("lightning.fabric.plugins.io.torch_io", "TorchCheckpointIO", ("save_checkpoint", "remove_checkpoint")),
+    _Writer("lightning_fabric.plugins.io.torch_io", "TorchCheckpointIO", ("save_checkpoint", "remove_checkpoint")),
     *_lightnings("lightning.pytorch"),
     *_lightnings("pytorch_lightning"),
     _Writer("distgroups.checkpoint.saving.save", None, ("save",)),

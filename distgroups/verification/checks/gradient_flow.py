@@ -49,6 +49,12 @@ GRADIENTS_REUSED = Code(
     "each step's gradients are added to those of all earlier steps",
     "Call optimizer.zero_grad() after each step.",
 )
+LOSS_SUMMED = Code(
+    "loss-summed",
+    "Trainer adds up the mean losses of its micro-batches and ranks",
+    "The loss ignores the num_items_in_batch that Trainer counts on it to divide by. Pass a compute_loss_func that "
+    "divides the summed loss by that, or set trainer.model_accepts_loss_kwargs = False for a mean of the means.",
+)
 GRADIENT_MISSING = Code(
     "gradient-missing",
     "trainable tensors have had no gradient",
@@ -136,6 +142,13 @@ def _reused(job: Job) -> Iterator[Fault]:
         yield from (GRADIENTS_REUSED.fault(name, line=line) for name in job.training.trained)
 
 
+def _summed(job: Job) -> Iterator[Fault]:
+    factor = job.training.recorder.loss_factor
+    if factor > 1:
+        detail = f"the gradient is about {factor} times too large"
+        yield from (LOSS_SUMMED.fault(name, detail=detail) for name in job.training.trained)
+
+
 def _missing(job: Job) -> list[str]:
     """A model in which some tensors get gradients only now and then routes its inputs, and is given longer."""
     look = job.training
@@ -175,5 +188,6 @@ CHECKS = (
     _sketch_check(GRADIENTS_UNSHARED, _observe_unwrapped),
     local_check([GRADIENTS_DISCARDED, GRADIENTS_MAYBE_DISCARDED], Needs.TRAINING, _discarded),
     local_check([GRADIENTS_REUSED], Needs.TRAINING, _reused),
+    local_check([LOSS_SUMMED], Needs.TRAINING, _summed),
     on_all_ranks_check(GRADIENT_MISSING, _missing),
 )

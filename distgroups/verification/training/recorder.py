@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from distgroups.backends.hooks import training_events
 from distgroups.backends.hooks.gradient_marks import marks_of
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.trainer_loss import hear_oversized_loss
 from distgroups.backends.hooks.training_events import Action, Batch
 from distgroups.base.call_sites import Line, user_line
 from distgroups.ranks import board
@@ -40,6 +41,7 @@ class Recorder:
         self.passes = 0
         self.passed_over_state_at: list[Line | None] = []
         self.first_module: weakref.ref[nn.Module] | None = None  # that was called since the last step
+        self.loss_factor = 1  # by which Trainer has been seen to make this step's loss too large
         self.gradient_use = GradientUse()
         self._hooks = hooks
         self._observer = observer
@@ -52,6 +54,7 @@ class Recorder:
         self._has_looked_for_step = False
         hooks.patches.on_undo(lambda: self._stop_hearing_input())
         training_events.listen(hooks, self)
+        hear_oversized_loss(hooks, self._on_oversized_loss)
 
     @property
     def histories(self) -> list[History]:
@@ -172,6 +175,7 @@ class Recorder:
     def after_step(self, optimizer: Optimizer, was_skipped: bool | torch.Tensor) -> None:
         history = self._history_of(optimizer)
         history.passes_since_step = 0
+        self.loss_factor = 1
         history.skipped_last_step = was_skipped
         history.skips_in_a_row = history.skips_in_a_row + 1 if was_skipped is True else 0
         if isinstance(was_skipped, torch.Tensor):
@@ -213,6 +217,9 @@ class Recorder:
                 continue
             if history.was_cleared or history.engine is not None or any(marks_of(history.params())):
                 self._observer.look(history)
+
+    def _on_oversized_loss(self, factor: int) -> None:
+        self.loss_factor = factor
 
     def _on_forward(self, module: nn.Module, tensors: list[torch.Tensor]) -> None:
         if self.first_module is None:
