@@ -14,7 +14,7 @@ from distgroups.base.report import Finding, Report
 from distgroups.comparing import record_file
 from distgroups.comparing.doubts import with_doubts
 from distgroups.comparing.judging import Kind, Verdict, codes, judge
-from distgroups.comparing.noise import with_noise
+from distgroups.comparing.noise import precision_to_disturb, with_noise
 from distgroups.comparing.record import Record
 from distgroups.comparing.scratch import remove_folders_of_unwritten
 from distgroups.comparing.settings import Alone, CannotCompareError, Feed, RunFolder, RunSettings, read_json
@@ -89,7 +89,7 @@ class Comparison:
     def record(self) -> Record:
         """Noise is measured at once, since this job may not be there to run when it is needed."""
         job = self._run(self._launches.job, "the job")
-        return job.record if job.record.precision == "fp32" else self._with_noise(job, job.record)
+        return job.record if precision_to_disturb(job.record) == "fp32" else self._with_noise(job, job.record)
 
     def _with_own_accumulation(
         self, job: _Run, alone: Alone, micro_batches: int, is_known_to_agree: bool = False
@@ -126,8 +126,8 @@ class Comparison:
         return verdict_on(self._with_noise(run, known)) if verdict.wants_noise else verdict
 
     def _with_noise(self, run: _Run, other: Record) -> Record:
-        precision = run.record.precision if other.precision == "fp32" else other.precision
-        settings = dataclasses.replace(run.settings, disturbed=precision)
+        coarser = run.record if precision_to_disturb(other) == "fp32" else other
+        settings = dataclasses.replace(run.settings, disturbed=precision_to_disturb(coarser))
         return with_noise(run.record, self._launch(run.launch, f"{run.title} again, to measure rounding", settings))
 
     def _run(self, launch: Launch, title: str, **options: Any) -> _Run:

@@ -87,6 +87,13 @@ def bf16_with_master_weights_and_clipping():
     Run("zero2", config={"bf16": {"enabled": True}, "gradient_clipping": 0.1}).train()
 
 
+def muon_on_shards():
+    def muon(model):
+        return torch.optim.Muon(param for param in model.blocks.parameters() if param.ndim == 2)
+
+    Run("fsdp2", optimizer=muon).train()
+
+
 def on_a_hybrid_mesh_where_there_are_ranks_for_it():
     Run("hsdp" if dist.get_world_size() > 1 else "fsdp2").train()
 
@@ -102,6 +109,7 @@ def on_a_hybrid_mesh_where_there_are_ranks_for_it():
         a_loss_scaler_that_overflows_at_first,
         tensor_parallel_ranks_that_share_their_batch,
         bf16_with_master_weights_and_clipping,
+        muon_on_shards,
         on_a_hybrid_mesh_where_there_are_ranks_for_it,
     ],
 )
