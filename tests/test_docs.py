@@ -86,7 +86,7 @@ def output_of(command, log):
     settings = {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "CI": "1"}  # TRL would report its use
     status = launch(["bash", "-c", command], log, 200, settings)
     output = log.read_text()
-    assert status == (1 if re.search(r"^Errors: [1-9]", output, re.MULTILINE) else 0), output[-4000:]
+    assert status == (1 if re.search(r"^Errors: [1-9]|^The likely line", output, re.MULTILINE) else 0), output[-4000:]
     return output
 
 

@@ -11,10 +11,13 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from distgroups.base.call_sites import shown
 from distgroups.base.errors import ConfigError
 from distgroups.base.report import Finding, Report
 from distgroups.base.text import suggest
@@ -48,6 +51,7 @@ _ON_ONE_RANK = {
     "MASTER_PORT": "0",
     "TORCHELASTIC_USE_AGENT_STORE": "False",
 }
+_ENDING = "Nothing that follows those steps runs. The last may be run again."
 _HELD_BACK = (
     "Checkpoints of torch, safetensors, DCP, DeepSpeed, accelerate, Trainer, Lightning and distgroups are not written, "
     "deleted or uploaded{when}. Any other writer, such as a logger, will write."
@@ -82,7 +86,8 @@ def run_comparison(request: Request) -> int:
             verdict = _compare(request, comparison, kept)
         except CannotCompareError as error:
             verdict = not_compared(error)
-    _say(f"\ndistgroups compare: summary\n\n{verdict}")
+    findings = (replace(one, line=one.line and shown(one.line)) for one in verdict.report.findings)
+    _say(f"\ndistgroups compare: summary\n\n{replace(verdict, report=Report(tuple(findings), verdict.report.skipped))}")
     if request.report is not None:
         write_whole(request.report, verdict.report.to_json().encode())
     return 0 if verdict.report.ok else 1
@@ -120,6 +125,11 @@ def _check(request: Request) -> None:
     records = [path.resolve() for path in (request.record, request.against_record) if path is not None]
     if request.report is not None and request.report.resolve() in records:
         raise ConfigError(f"The report would replace the record {request.report}. Give it another name.")
+    if request.report is not None and request.report.is_file():
+        with request.report.open("rb") as file:
+            head = b"".join(file.read(32).split())
+        if head and not head.startswith(b'{"ok":'):
+            raise ConfigError(f"--report replaces only a report, and {request.report} is none. Give another name.")
 
 
 def _require_place_for_record(path: Path) -> None:
@@ -164,7 +174,7 @@ def _plan(request: Request, other: Sequence[str], steps: int) -> str:
     else:
         notes = "The first saves as it always does. " + _HELD_BACK.format(when=" in the second")
     lines = [f"distgroups compare will run {_counted(steps)} of", *(f"  {run}" for run in runs)]
-    return "\n".join([*lines, textwrap.fill(f"The last may be run again. {notes}", _WIDTH)])
+    return "\n".join([*lines, textwrap.fill(f"{_ENDING} {notes}", _WIDTH)])
 
 
 def _counted(steps: int) -> str:
@@ -209,14 +219,39 @@ class _Launches(NamedTuple):
 def _run(
     command: Sequence[str], environment: Mapping[str, str], settings: RunSettings, directory: str | None = None
 ) -> int:
-    path = RunFolder(settings.folder).settings
-    write_json(path, settings)
-    with launched(command, {**environment, VARIABLE: str(path)}, directory) as (job, relay):
+    folder = RunFolder(settings.folder)
+    write_json(folder.settings, settings)
+    with launched(command, {**environment, VARIABLE: str(folder.settings)}, directory) as (job, relay):
         while job.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(POLL_SECONDS)
             relay.pass_on()
+            if job.returncode is None and folder.cut_off.exists():
+                _kill_with_descendants(job.pid)
     for number in relay.received:
         if number in _ENDING_SIGNALS:
             raise SystemExit(128 + number)
-    return job.returncode
+    return 0 if folder.cut_off.exists() else job.returncode
+
+
+def _kill_with_descendants(pid: int) -> None:
+    """Parents first, so that no shell goes on to its next line. The job shares our process group."""
+    children = defaultdict(list)
+    for child, parent in _parents():
+        children[parent].append(child)
+    family = [pid]
+    for member in family:
+        family += children[member]
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(member, signal.SIGKILL)
+
+
+def _parents() -> Iterator[tuple[int, int]]:
+    """Each process's id with its parent's. A slim container has no `ps`, and macOS no /proc."""
+    if not os.path.isdir("/proc/self"):
+        for line in subprocess.check_output(["ps", "-A", "-o", "pid=,ppid="], text=True).splitlines():
+            child, parent = line.split()
+            yield int(child), int(parent)
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            yield int(path.name), int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,27 +39,29 @@ from distgroups.comparing.totals import add_up
 from distgroups.watching.models import remember_modules_before_freezing
 
 _PATIENCE = 120.0  # seconds that a rank waits for the others to reach the last step
+_SECONDS_TO_BE_ENDED = 10.0
 _MOST_SERVED = 4096  # batches in one step of the reference
 
 
 def arm() -> None:
     """Launchers and workers are armed too, and never record a step."""
-    path = Path(os.environ[VARIABLE])
-    if not path.exists():
-        unreachable = f"distgroups: {socket.gethostname()} cannot reach {path.parent}."
-        print(f"{unreachable} Pass --report with a path on a disk that all machines share.", file=sys.stderr)
-        _exit_at_once(1)
-    RecordedProcess(RunSettings.read(path), _exit_at_once)
+    settings = RunSettings.read(Path(os.environ[VARIABLE]))
+    RecordedProcess(settings, functools.partial(_wait_to_be_ended, RunFolder(settings.folder)))
 
 
-def _exit_at_once(status: int) -> NoReturn:
-    """No `finally` of the script's may run. It might save a checkpoint, and in the middle of a step."""
-    for child in multiprocessing.active_children():
-        child.terminate()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)
+def _wait_to_be_ended(folder: RunFolder) -> NoReturn:
+    """The command ends all that it has started, so that neither a `finally` nor a shell's next line runs.
+
+    Either might save, upload or delete a checkpoint. A rank on another machine ends itself, as if it had failed.
+    """
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        folder.cut_off.touch()
+        time.sleep(_SECONDS_TO_BE_ENDED)
+    finally:
+        os._exit(1)
 
 
 def _named(error: BaseException) -> str:
@@ -66,9 +69,12 @@ def _named(error: BaseException) -> str:
 
 
 class RecordedProcess:
-    """`end` does not return. It is called with the exit status once the steps are recorded, or cannot be."""
+    """`end` does not return. It is called once the steps are recorded, or cannot be.
 
-    def __init__(self, settings: RunSettings, end: Callable[[int], NoReturn]) -> None:
+    The files are guarded already, by `sitecustomize`.
+    """
+
+    def __init__(self, settings: RunSettings, end: Callable[[], NoReturn]) -> None:
         self._settings = settings
         self._end = end
         self._folder = RunFolder(settings.folder)
@@ -77,14 +83,14 @@ class RecordedProcess:
         self._is_finished = False
         self._patches = patches = Patches()
         self._hooks = hooks = QuietHooks(patches, self._on_error, self._on_capture)
-        self._scratch = Scratch(self._folder.scratch, settings.started_at)
         self._wait_for_saves: Callable[[], None] = lambda: None
 
         if settings.may_save:
             self._wait_for_saves = writers.follow_background_saves(patches)
         else:
-            self._scratch.guard_files(patches)
-            writers.hold_back_writers(patches, self._scratch)
+            scratch = Scratch(self._folder.scratch, settings.started_at)
+            writers.hold_back_writers(patches, scratch)
+            hooks.surround(torch.autograd, "backward", before=lambda *args, **kwargs: scratch.note_training())
         if settings.is_altered:
             # By rank, so that ranks of a script that forgets to seed still differ.
             draws.seed_process(int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))))
@@ -94,7 +100,6 @@ class RecordedProcess:
         self._recording = recording = Recording(settings, hooks, self._on_step_ended)
         randomness.hear_own_generators(hooks, recording.draws.draws_from)
         remember_modules_before_freezing(hooks)
-        hooks.surround(torch.autograd, "backward", before=self._on_backward)
         hooks.surround(dist, "destroy_process_group", before=self._on_leaving_group)
         atexit.register(self._on_exit)
         patches.on_undo(lambda: atexit.unregister(self._on_exit))
@@ -112,6 +117,8 @@ class RecordedProcess:
         if self._is_finished or not self._recording.record.steps:
             return
         self._is_finished = True
+        if self._folder.record.exists():
+            raise CannotCompareError("The command trains more than once. Compare each of its jobs by itself.")
         record, ranks = self._recording.record, open_ranks("compare", None, _PATIENCE)
         if ranks.size < int(os.environ.get("WORLD_SIZE", 1)):
             raise CannotCompareError(
@@ -184,13 +191,10 @@ class RecordedProcess:
     def _on_accumulation(self, micro_batches: int) -> None:
         self._accumulation = max(self._accumulation, micro_batches)
 
-    def _on_backward(self, *args: Any, **kwargs: Any) -> None:
-        self._scratch.has_trained = True
-
     def _on_step_ended(self) -> None:
         if len(self._recording.record.steps) == self._settings.steps:
             self._finish()
-            self._end(0)
+            self._end()
 
     def _on_leaving_group(self, group: Any = None) -> None:
         if group in (None, dist.group.WORLD) and sys.exc_info()[0] is None:
@@ -220,7 +224,7 @@ class RecordedProcess:
         is_explained = isinstance(error, CannotCompareError | DistgroupsError)
         self._leave_reason(str(error) if is_explained else f"The run could not be recorded: {_named(error)}.")
         self._is_finished = True
-        self._end(1)
+        self._end()
 
     def _leave_reason(self, reason: str) -> None:
         with contextlib.suppress(OSError):

@@ -16,10 +16,10 @@ from distgroups.comparing.doubts import with_doubts
 from distgroups.comparing.judging import Kind, Verdict, codes, judge
 from distgroups.comparing.noise import precision_to_disturb, with_noise
 from distgroups.comparing.record import Record
-from distgroups.comparing.scratch import remove_folders_of_unwritten
+from distgroups.comparing.scratch import Scratch
 from distgroups.comparing.settings import Alone, CannotCompareError, Feed, RunFolder, RunSettings, read_json
 
-Launch = Callable[[RunSettings], int]  # it returns the exit status, once all of the run's processes have ended
+Launch = Callable[[RunSettings], int]  # it returns the exit status, which is 0 for a run that was cut off
 
 
 class Launches(Protocol):
@@ -84,7 +84,11 @@ class Comparison:
         return self._judge(whole.record, resumed, "resumed", is_job=True)
 
     def with_record(self, kept: Record) -> Verdict:
-        return self._judge(kept, self._run(self._launches.job, "the job"), "against", is_job=True)
+        job = self._run(self._launches.job, "the job")
+        steps = len(job.record.steps)
+        if steps < self._steps:
+            raise CannotCompareError(f"The job ended after step {steps}, and the record goes on. Pass --steps {steps}.")
+        return self._judge(kept, job, "against", is_job=True)
 
     def record(self) -> Record:
         """Noise is measured at once, since this job may not be there to run when it is needed."""
@@ -143,13 +147,19 @@ class Comparison:
         try:
             status = launch(settings)
         finally:
-            remove_folders_of_unwritten(folder.scratch, settings.started_at)
+            Scratch(folder.scratch, settings.started_at).clean_up()
         reasons = dict.fromkeys(path.read_text() for path in sorted(folder.reasons.iterdir()))
         if reasons:
             raise CannotCompareError("\n".join(reasons))
         if not folder.record.exists():
             raise CannotCompareError(_why_no_record(title, status))
         record = record_file.read(folder.record)
+        if status != 0:
+            raise CannotCompareError(
+                f"{title.capitalize()} failed with status {status} after step {len(record.steps)}. Its output is above."
+            )
+        if len(record.steps) < settings.steps:
+            record.unseen.append(f"steps after {len(record.steps)}, where {title} ended")
         if settings.follows is not None and len(record.steps) < settings.steps:
             raise CannotCompareError(
                 f"{title.capitalize()} ended after step {len(record.steps)}. Pass --steps {len(record.steps)}."

@@ -3,6 +3,9 @@
 Holding back the libraries' writers is not enough, since a script opens, renames and rotates checkpoints by itself.
 So a file that is older than the run is not removed, replaced or truncated through Python either. What is written in
 its place goes to a scratch folder that mirrors the file system, and is found there when it is opened again.
+
+This file needs only the standard library. An interpreter loads it by its path while it starts, before a script can
+remove anything or import `rmtree` by name. All that processes share is in the folder.
 """
 
 from __future__ import annotations
@@ -11,176 +14,244 @@ import builtins
 import contextlib
 import functools
 import io
+import json
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distgroups.base.patches import Patches
+if TYPE_CHECKING:
+    from distgroups.base.patches import Patches
 
 _open = io.open
-_MADE = "made"  # in the folder: the folders that the run has made, each ended by a zero byte
-_MIRROR = "mirror"
+# In the folder. The first three mirror the file system.
+_STAND_INS = "stand-ins"  # what was written in a file's place
+_SAVES = "saves"  # a folder wherever a save was held back
+_APPENDED = "appended"  # a folder for each older file whose time the run has renewed
+_TRAINING = "training"  # a folder, from the first backward pass on
+_JOURNAL = "journal"  # a line of JSON for each `_Made`
+_NO_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
+
+
+class _Made(NamedTuple):
+    """A file or a folder that the run has made."""
+
+    path: str
+    follows_save: bool  # and is no log, so that it may point to the save, as `latest` does
+    is_in_training: bool  # a file of tensors from before may be a download
 
 
 class Scratch:
-    """Files that have changed since the time `since` are taken for the run's own."""
+    """Files that were last written before the time `since` are the user's."""
 
     def __init__(self, folder: Path, since: float) -> None:
         self._folder = folder
         self._since = since
-        self._has_held_back = False
+        self._made: set[str] = set()  # by this process, which may have given them an old time, as `copy2` does
         self._spared: set[str] = set()  # the script believes that it has removed them
-        self.has_trained = False
 
     def guard_files(self, patches: Patches) -> None:
         for module in (builtins, io):
             patches.wrap(module, "open", self._open)
+        patches.wrap(os, "open", self._open_descriptor)
         for module, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
             patches.wrap(module, name, self._remove)
+        for name in ("utime", "truncate"):
+            patches.wrap(os, name, self._change)
         for module, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
             patches.wrap(module, name, functools.partial(self._transfer, True))
-        for name in ("copy", "copy2", "copyfile", "copytree"):
-            patches.wrap(shutil, name, functools.partial(self._transfer, False))
-        for name in ("symlink", "link"):
-            patches.wrap(os, name, self._link)
+        for module, name in ((os, "link"), *((shutil, name) for name in ("copy", "copy2", "copyfile", "copytree"))):
+            patches.wrap(module, name, functools.partial(self._transfer, False))
+        patches.wrap(os, "symlink", self._symlink)
         patches.wrap(os, "mkdir", self._make_folder)
         if sys.version_info < (3, 11):  # its pathlib has bound the functions above already
-            patches.wrap(Path, "open", self._open)
-            patches.wrap(Path, "unlink", self._remove)
-            for name in ("rename", "replace"):
-                patches.wrap(Path, name, functools.partial(self._transfer, True))
+            accessor = vars(Path)["_accessor"]
+            for name in ("unlink", "rename", "replace", "mkdir", "link", "symlink"):
+                patches.set_attribute(accessor, name, getattr(os, name))
+            patches.set_attribute(accessor, "open", io.open)
 
     def divert(self, path: Any) -> Path:
         """Where to write a checkpoint's file instead."""
-        self._has_held_back = True
+        self.note_skipped(path)
         return self._prepared(path)
 
     def note_skipped(self, path: Any) -> None:
         """A checkpoint was not written. `path` is where it would be, if that is known."""
-        self._has_held_back = True
-        if _is_path(path):
-            with contextlib.suppress(FileExistsError):
-                self._stand_in(path).mkdir(parents=True, exist_ok=True)
+        mark = self._in(_SAVES, path) if _is_path(path) else self._folder / _SAVES
+        mark.mkdir(parents=True, exist_ok=True)
+
+    def note_training(self) -> None:
+        (self._folder / _TRAINING).mkdir(exist_ok=True)
 
     def current(self, path: Any) -> Any:
         """Where to read a file."""
-        return self._stand_in(path) if _is_path(path) and os.path.isfile(self._stand_in(path)) else path
+        has_stand_in = _is_path(path) and os.path.isfile(self._in(_STAND_INS, path))
+        return self._in(_STAND_INS, path) if has_stand_in else path
 
     def holds(self, path: Any) -> bool:
         return _absolute(path).startswith(os.path.join(self._folder, ""))
 
+    def clean_up(self) -> None:
+        """After the run, remove what it made for saves that were held back. The real job would resume from that."""
+        journal = self._folder / _JOURNAL
+        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
+        made = []
+        for line in lines:
+            with contextlib.suppress(ValueError):  # on NFS, two machines' lines may run into each other
+                made.append(_Made(*json.loads(line)))
+        folders = {path for path, _, _ in made if os.path.isdir(path) and self._in(_SAVES, path).exists()}
+        for path, follows_save, is_in_training in reversed(made):
+            is_inside_save = any(str(parent) in folders for parent in Path(path).parents)
+            is_pointer = follows_save and self._in(_SAVES, os.path.dirname(path)).exists()
+            with contextlib.suppress(OSError):
+                if stat.S_ISDIR(os.lstat(path).st_mode):
+                    if is_inside_save or path in folders:
+                        os.rmdir(path)  # unless it has what the run did not make
+                elif self._is_older(path):
+                    continue
+                elif is_inside_save or is_pointer or (is_in_training and _has_tensors(path)):
+                    os.unlink(path)
+
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        # A checkpoint's text files follow its weights. Until then, text is a log or a config that others may read.
-        may_be_checkpoint = "b" in mode or self._has_held_back
-        overwrites = "w" in mode or ("r" in mode and "+" in mode)
-        is_plain = _is_path(file) and kwargs.get("opener") is None
-        if is_plain and self.current(file) is not file:
-            file = self.current(file)
-        elif is_plain and may_be_checkpoint and overwrites and self._is_older(file) and os.path.isfile(file):
-            stand_in = self._prepared(file)
-            if "r" in mode:
-                _copy(file, stand_in)
-            file = stand_in
+        if _is_path(file) and kwargs.get("opener") is None:  # an opener calls `os.open`
+            if "w" in mode or "a" in mode or "+" in mode or "x" in mode:
+                is_log = "a" in mode and "b" not in mode
+                file = self._for_writing(file, truncates="w" in mode, is_log=is_log, is_binary="b" in mode)
+            else:
+                file = self.current(file)
         return original(file, mode, *args, **kwargs)
 
+    def _open_descriptor(self, original: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+            place = _resolved(path, kwargs.get("dir_fd"))
+            is_log = bool(flags & os.O_APPEND) and not flags & os.O_TRUNC
+            if not (flags & os.O_EXCL and os.path.lexists(place)):
+                instead = self._for_writing(place, bool(flags & os.O_TRUNC), is_log, is_binary=False)
+                path = path if instead is place else instead
+        return original(path, flags, *args, **kwargs)
+
+    def _for_writing(self, path: Any, truncates: bool, is_log: bool, is_binary: bool) -> Any:
+        if self.current(path) is not path:
+            return self.current(path)
+        if not os.path.exists(path):
+            self._note_made(path, is_log)
+        if not os.path.isfile(path) or not self._is_older(path):
+            return path
+        if is_log:
+            self._in(_APPENDED, path).mkdir(parents=True, exist_ok=True)
+            return path
+        stand_in = self.divert(path) if is_binary else self._prepared(path)
+        if not truncates:
+            _copy(path, stand_in)
+        return stand_in
+
     def _remove(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_path(path) or kwargs.get("dir_fd") is not None:  # `rmtree` has been asked already
+        place = _resolved(path, kwargs.get("dir_fd"))
+        if self._is_older(place):
+            self._spared.add(_absolute(place))
+        elif os.path.lexists(place) or not self._has_held_back():
             original(path, *args, **kwargs)
-        elif self._is_older(path):
-            self._spared.add(_absolute(path))
-        elif os.path.lexists(path) or not self._may_be_held_back(path):
+
+    def _change(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        place = _resolved(path, kwargs.get("dir_fd")) if _is_path(path) else None
+        if place is not None and self.current(place) is not place:
+            original(self.current(place), *args, **kwargs)
+        elif place is None or not self._is_older(place):
             original(path, *args, **kwargs)
 
     def _transfer(
         self, moves: bool, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not _is_path(src) or not _is_path(dst) or "src_dir_fd" in kwargs or self.holds(dst):
+        source, target = _resolved(src, kwargs.get("src_dir_fd")), _resolved(dst, kwargs.get("dst_dir_fd"))
+        if original.__name__ in ("move", "copy", "copy2") and os.path.isdir(target):
+            target = os.path.join(target, os.path.basename(source))
+        is_save = os.path.exists(self._in(_SAVES, source)) or (not os.path.lexists(source) and self._has_held_back())
+        keeps_source = (moves or original.__name__ == "link") and self._is_older(source)
+        if not is_save and not keeps_source and self.current(source) is source and not self._is_older(target):
+            if not os.path.lexists(target):
+                self._note_made(target)
             return original(src, dst, *args, **kwargs)
-        target = dst
-        if original.__name__ in ("move", "copy", "copy2") and os.path.isdir(dst):
-            target = os.path.join(dst, os.path.basename(src))
-        is_held_back = self._stand_in(src).exists() or (not os.path.lexists(src) and self._has_held_back)
-        if not is_held_back and not self._is_older(target) and not (moves and self._is_older(src)):
-            return original(src, dst, *args, **kwargs)
-        if self._stand_in(src).is_file() or (os.path.isfile(src) and not self._is_older(src)):
-            _copy(self.current(src), self._prepared(target))
-        else:
+        if is_save or keeps_source:
             self.note_skipped(target)
-        if moves and os.path.lexists(src) and not os.path.isdir(src):
-            os.unlink(src)  # which spares an older file
+        if os.path.isfile(self.current(source)) and not self._is_older(self.current(source)):
+            _copy(self.current(source), self._prepared(target))
+        if moves and os.path.lexists(source) and not os.path.isdir(source):
+            os.unlink(source)  # which spares an older file
         return dst
 
-    def _link(self, original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    def _symlink(self, original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         """A link such as `latest` must not lead to a checkpoint that was never written."""
         pointed_at = os.path.join(os.path.dirname(_absolute(dst)), os.fsdecode(src))
-        if _absolute(dst) not in self._spared and not self._stand_in(pointed_at).exists():
+        if _absolute(dst) not in self._spared and not self._in(_SAVES, pointed_at).exists():
             original(src, dst, *args, **kwargs)
+            self._note_made(dst)
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        if _absolute(path) in self._spared:
-            return
-        original(path, *args, **kwargs)
-        if not self.holds(path) and kwargs.get("dir_fd") is None:
-            with _open(self._folder / _MADE, "ab") as journal:
-                journal.write((b"+" if self.has_trained else b"-") + os.fsencode(_absolute(path)) + b"\0")
+        place = _resolved(path, kwargs.get("dir_fd"))
+        if _absolute(place) not in self._spared:
+            original(path, *args, **kwargs)
+            self._note_made(place)
 
-    def _may_be_held_back(self, path: Any) -> bool:
-        return self._has_held_back or self._stand_in(path).exists()
+    def _note_made(self, path: Any, is_log: bool = False) -> None:
+        is_comparisons = _absolute(path).startswith(os.path.join(self._folder.parent, ""))
+        if not is_comparisons:
+            self._made.add(_absolute(path))
+            made = _Made(_absolute(path), self._has_held_back() and not is_log, os.path.isdir(self._folder / _TRAINING))
+            with _open(self._folder / _JOURNAL, "a") as journal:
+                journal.write(json.dumps(made) + "\n")
+
+    def _has_held_back(self) -> bool:
+        return os.path.isdir(self._folder / _SAVES)
 
     def _is_older(self, path: Any) -> bool:
         """Whether it is, or holds, a file from before the run."""
-        return not self.holds(path) and _holds_older_file(path, self._since)
+        if self.holds(path) or _absolute(path).startswith(_NO_FILES):
+            return False
+        return os.path.exists(self._in(_APPENDED, path)) or _holds_older_file(_absolute(path), self._since, self._made)
 
-    def _stand_in(self, path: Any) -> Path:
-        return Path(_absolute(path)) if self.holds(path) else _mirrored(self._folder, path)
+    def _in(self, mirror: str, path: Any) -> Path:
+        return self._folder / mirror / _absolute(path).lstrip(os.sep)
 
     def _prepared(self, path: Any) -> Path:
-        stand_in = self._stand_in(path)
+        stand_in = self._in(_STAND_INS, path)
         stand_in.parent.mkdir(parents=True, exist_ok=True)
-        if stand_in.is_dir():  # the mark of a skipped save
-            shutil.rmtree(stand_in)
         return stand_in
 
 
-def remove_folders_of_unwritten(folder: Path, since: float) -> None:
-    """After the run. A script makes `step-2/` for a checkpoint, and the real job would take that for its latest.
-
-    One that was made before training began may have the run's logs, and goes only if it is empty.
-    """
-    with contextlib.suppress(FileNotFoundError):
-        for entry in reversed((folder / _MADE).read_bytes().split(b"\0")[:-1]):
-            was_made_in_training, path = entry.startswith(b"+"), os.fsdecode(entry[1:])
-            if not _mirrored(folder, path).exists():
-                continue
-            with contextlib.suppress(OSError):
-                if was_made_in_training and not _holds_older_file(path, since):
-                    shutil.rmtree(path)
-                else:
-                    os.rmdir(path)
-
-
-def _holds_older_file(path: Any, since: float) -> bool:
+def _holds_older_file(path: str, since: float, made: Container[str]) -> bool:
+    """A rename, a link or a chmod renews a file's ctime, and not its mtime."""
     try:
         status = os.lstat(path)
         if stat.S_ISDIR(status.st_mode):
-            return any(_holds_older_file(os.path.join(path, name), since) for name in os.listdir(path))
-        is_link_to_older = stat.S_ISLNK(status.st_mode) and os.path.isfile(path) and os.stat(path).st_ctime < since
+            return any(_holds_older_file(os.path.join(path, name), since, made) for name in os.listdir(path))
+        is_link_to_file = stat.S_ISLNK(status.st_mode) and os.path.isfile(path)
+        if is_link_to_file and _holds_older_file(os.path.realpath(path), since, made):
+            return True
     except (OSError, ValueError):
         return False
-    return status.st_ctime < since or is_link_to_older
+    return min(status.st_mtime, status.st_ctime) < since and path not in made
+
+
+def _has_tensors(path: str) -> bool:
+    """Whether it begins as a file of `torch.save` or of safetensors does. Either may have gone through a buffer."""
+    if not os.path.isfile(path):
+        return False
+    with _open(path, "rb") as file:
+        head = file.read(512)
+    return (head.startswith(b"PK") and b"data.pkl" in head) or head[4:10] == b'\0\0\0\0{"'
 
 
 def _copy(source: Any, destination: Path) -> None:
-    with _open(source, "rb") as read, _open(destination, "wb") as written:
-        shutil.copyfileobj(read, written)
+    if _absolute(source) != _absolute(destination):
+        with _open(source, "rb") as read, _open(destination, "wb") as written:
+            shutil.copyfileobj(read, written)
 
 
-def _mirrored(folder: Path, path: Any) -> Path:
-    return folder / _MIRROR / _absolute(path).lstrip(os.sep)
+def _resolved(path: Any, dir_fd: int | None) -> Any:
+    return path if dir_fd is None else os.path.join(os.path.realpath(f"/proc/self/fd/{dir_fd}"), os.fsdecode(path))
 
 
 def _absolute(path: Any) -> str:

@@ -71,6 +71,7 @@ class RunFolder:
         self.path = Path(path)
         self.settings = self.path / "settings.json"
         self.record = self.path / "record"
+        self.cut_off = self.path / "cut-off"  # it is there once a process waits to be ended
         self.feed = self.path / "feed.json"
         self.process = self.path / "process.json"
         self.reasons = self.path / "reasons"  # a file for each process that could not go on

@@ -13,9 +13,11 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
 
+from distgroups.base.patches import PROCESS_WIDE
 from distgroups.comparing.process import RecordedProcess
 from distgroups.comparing.runs import Comparison, not_compared
-from distgroups.comparing.settings import CannotCompareError
+from distgroups.comparing.scratch import Scratch
+from distgroups.comparing.settings import CannotCompareError, RunFolder
 from tests.support import jobs, models, ranks
 from tests.watching.harness import wrap
 
@@ -95,11 +97,13 @@ class _Ended(BaseException):
     pass
 
 
-def _end(status):
+def _end():
     raise _Ended
 
 
 def _record(settings, script):
+    if not settings.may_save:
+        Scratch(RunFolder(settings.folder).scratch, settings.started_at).guard_files(PROCESS_WIDE)
     with contextlib.suppress(_Ended):
         process = RecordedProcess(settings, _end)
         try:

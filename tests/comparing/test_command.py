@@ -27,7 +27,7 @@ try:
         optimizer.step()
         optimizer.zero_grad()
         save_file(model.state_dict(), "last.safetensors")
-        pathlib.Path("saved").touch()
+        open("saved", "a").close()
         time.sleep(100)
 finally:
     torch.save(model.state_dict(), "interrupted.pt")
@@ -46,6 +46,7 @@ finally:
         (["--record", "train.py"], "replaces only a record"),
         (["--record", "missing/a.rec"], "its folder is missing"),
         (["--record", "a.rec", "--report", "a.rec"], "would replace the record"),
+        (["--report", "train.py"], "replaces only a report"),
         (["--against-record", "train.py"], "train.py"),
     ],
 )
@@ -92,3 +93,31 @@ def test_ctrl_c_leaves_no_checkpoint_and_no_scratch(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["last.safetensors", "report.json", "saved", "train.py"]
     assert (tmp_path / "last.safetensors").read_text() == "the real one"
     assert not json.loads((tmp_path / "report.json").read_text())["ok"]
+
+
+CHAINED = """
+from shutil import rmtree
+rmtree("early")
+import tarfile, torch
+
+rmtree("late")
+tarfile.open("old.tar", "w").close()
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.randn(8, 4):
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.launch
+def test_files_are_guarded_from_the_first_line_and_a_shell_does_not_go_on(tmp_path):
+    (tmp_path / "train.py").write_text(CHAINED)
+    files = [tmp_path / name for name in ("early/model.pt", "late/model.pt", "old.tar", "stage0.pt")]
+    for path in files:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("the real one")
+    job = ["bash", "-c", f"{sys.executable} train.py; rm stage0.pt"]
+    command = [sys.executable, "-m", "distgroups", "compare", "--record", "a.rec", "--", *job]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+    assert [path.read_text() for path in files] == ["the real one"] * 4

@@ -1,9 +1,11 @@
 """An altered run leaves, replaces, deletes and uploads no checkpoint."""
 
+import io
 import os
 import select
 import shutil
 import socket
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -95,6 +97,40 @@ def saves_with_torch(folder):
             models.llama().save_pretrained(folder / "checkpoint-0")
 
 
+def save_in_other_ways(folder, state):
+    with os.fdopen(os.open(folder / "opened.pt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+        torch.save(state, file)
+    os.link(folder / "best.pt", folder / "best.previous")
+    os.remove(folder / "best.pt")
+    os.remove(folder / "best.previous")
+    (folder / "renamed.pt").touch()
+    (folder / "renamed.pt").chmod(0o600)
+    with open(folder / "renamed.pt", "a"), open(folder / "last.ckpt", "ab") as file:
+        file.write(b"more")
+    os.remove(folder / "renamed.pt")
+    inside = os.open(folder / "old", os.O_RDONLY)
+    os.unlink("model.safetensors", dir_fd=inside)
+    with open(folder / "read-back.pt", "w+b") as file:
+        torch.save(state, file)
+    torch.save(state, folder / "new.pt")
+    os.link(folder / "new.pt", folder / "new.link")
+    (folder / "newest.txt").write_text("new.pt")
+    torch.save(state, folder / "dcp" / "cache.pt")
+    (folder / "dcp" / "done").touch()
+    torch.save(state, buffer := io.BytesIO())
+    (folder / "global_step0" / "buffered.pt").write_bytes(buffer.getvalue())
+
+
+def saves_in_other_ways(folder):
+    run = Run("ddp")
+    if dist.get_rank() == 0:
+        (folder / "latest").write_text("first")
+        (folder / "first").mkdir()
+        (folder / "first" / "meta.json").write_text("{}")
+        torch.save(run.module.state_dict(), folder / "first" / "model.pt")
+    run.train(after_step=lambda: dist.get_rank() == 0 and save_in_other_ways(folder, run.module.state_dict()))
+
+
 def saves_with_deepspeed(folder):
     run = Run("zero2")
     run.train(after_step=lambda: run.model.save_checkpoint(folder))
@@ -125,7 +161,15 @@ def saves_with_lightning(folder):
 
 
 @pytest.mark.parametrize(
-    "script", [saves_with_torch, saves_with_deepspeed, saves_with_accelerate, saves_with_trainer, saves_with_lightning]
+    "script",
+    [
+        saves_with_torch,
+        saves_in_other_ways,
+        saves_with_deepspeed,
+        saves_with_accelerate,
+        saves_with_trainer,
+        saves_with_lightning,
+    ],
 )
 def test_a_script_that_saves_at_every_step_changes_nothing(folder, script):
     before = contents(folder)
@@ -134,3 +178,26 @@ def test_a_script_that_saves_at_every_step_changes_nothing(folder, script):
     assert contents(folder) == before
     if script is saves_with_torch:
         assert folder.with_suffix(".log").read_text() == "1212"
+
+
+def moves_a_checkpoint_in_with_another_program(folder):
+    if (folder / "best.pt").exists():
+        (folder / "step").mkdir()
+        subprocess.run(["mv", folder / "best.pt", folder / "step"], check=True)
+        torch.save({}, folder / "step" / "model.pt")
+    Run("ddp").train()
+
+
+def test_cleaning_up_removes_only_what_the_run_has_made(folder):
+    compared(moves_a_checkpoint_in_with_another_program, folder, world=1, steps=1)
+    assert contents(folder / "step") == {folder / "step" / "best.pt": b"the real best.pt"}
+
+
+def downloads_weights(folder):
+    (folder / "download").write_bytes(safetensors.torch.save({"weight": torch.ones(1)}))
+    Run("ddp").train()
+
+
+def test_weights_that_were_fetched_before_training_stay(folder):
+    compared(downloads_weights, folder, world=1, steps=1)
+    assert list(safetensors.torch.load_file(folder / "download")) == ["weight"]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from distgroups.comparing import record_file
+from distgroups.comparing.settings import CannotCompareError
 from tests.comparing.harness import EVEN, Forked, Model, Run, against, codes_of, comparison, loader, resumed
 from tests.comparing.test_frameworks import train_with_trainer
 from tests.support import models
@@ -108,3 +109,29 @@ def test_trainer_resumes_exactly(tmp_path):
     assert codes_of(verdict) == [], str(verdict)
     assert verdict.gradient_distance == 0
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+def ends_after_one_step():
+    Run("ddp").train(loader(EVEN[:4]))
+
+
+@pytest.mark.parametrize(("times", "status", "reason"), [(1, 3, "status 3 after step 1"), (2, 0, "more than once")])
+def test_a_job_that_fails_or_trains_twice_does_not_pass(times, status, reason):
+    launches = Forked(ends_after_one_step, 1)
+    launch = launches.job
+
+    def job(settings):
+        for _ in range(times):
+            launch(settings)
+        return status
+
+    launches.job = job
+    with comparison(launches) as one, pytest.raises(CannotCompareError, match=reason):
+        one.with_one_process()
+
+
+def test_a_job_that_is_shorter_than_the_record_does_not_pass():
+    with comparison(Forked(partial(trains, "ddp"), 1), steps=2) as one:
+        kept = one.record()
+    with comparison(Forked(ends_after_one_step, 1), steps=2) as one, pytest.raises(CannotCompareError, match="goes on"):
+        one.with_record(kept)

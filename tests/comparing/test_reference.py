@@ -116,6 +116,7 @@ def on_a_hybrid_mesh_where_there_are_ranks_for_it():
 def test_a_sound_script_passes(script):
     verdict = compared(script, world=4 if "hybrid" in script.__name__ else 2)
     assert codes_of(verdict) == [], str(verdict)
+    assert ("Not seen: steps after 2" in str(verdict)) == ("ends_early" in script.__name__)
     assert verdict.gradient_distance < (0.05 if "bf16" in script.__name__ else 1e-5)
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_COMPARISON = "PYTHON_DISTGROUPS_COMPARE"
 _HOOKED = (
     "accelerate",
     "deepspeed",
@@ -55,12 +56,34 @@ class _TorchFirst:
             _import_torch()
 
 
-def _wait_for_torch() -> None:
+def _load(*path: str) -> dict:  # type: ignore[type-arg]
+    """The names in one of our files that needs only the standard library."""
     import runpy
 
-    package = os.path.dirname(os.path.dirname(_FOLDER))
-    when_imported = runpy.run_path(os.path.join(package, "base", "imports.py"))["when_imported"]
-    if "PYTHON_DISTGROUPS_COMPARE" in os.environ:
+    return runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(_FOLDER)), *path))
+
+
+def _guard_files(settings_path: str) -> None:
+    """Before the script's first line, which may remove a checkpoint."""
+    import json
+    import pathlib
+
+    try:
+        settings = json.loads(pathlib.Path(settings_path).read_text())
+        if not settings["may_save"]:
+            folder = pathlib.Path(settings["folder"], "scratch")
+            scratch = _load("comparing", "scratch.py")["Scratch"](folder, settings["started_at"])
+            scratch.guard_files(_load("base", "patches.py")["PROCESS_WIDE"])
+    except Exception as error:
+        advice = "On several machines, pass --report with a path on a disk that they share."
+        print(f"distgroups: cannot guard the files of {os.uname().nodename}: {error!r}. {advice}", file=sys.stderr)
+        os._exit(1)
+
+
+def _wait_for_torch() -> None:
+    when_imported = _load("base", "imports.py")["when_imported"]
+    if _COMPARISON in os.environ:
+        _guard_files(os.environ[_COMPARISON])
         when_imported("torch", _arm_comparison)
         when_imported("distgroups", _import_torch)
         sys.meta_path.insert(0, _TorchFirst())
