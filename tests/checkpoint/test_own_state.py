@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
@@ -414,3 +414,45 @@ def test_trainable_only_keeps_a_layer_that_was_trained_and_is_frozen_again(tmp_p
         assert torch.equal(fresh[0].weight, model[0].weight)
     assert dg.load(catalog, fresh, tmp_path) == dg.LoadResult(extra={"step": 4})
     assert "2.weight" not in json.loads(Path(run.path(), "manifest.json").read_text())["model"]["digests"]
+
+
+def with_sharded_buffer(values):
+    model = nn.Linear(4, 4)
+    mesh = dist.init_device_mesh("cpu", (2, 2))
+    model.register_buffer("load", DTensor.from_local(values, mesh, [Replicate(), Shard(0)], run_check=False))
+    assert model.load.shape == (4,)
+    return model
+
+
+def sharded_buffer_comes_back(writer, differs, folder):
+    torch.manual_seed(0)
+    model = with_sharded_buffer(torch.full((2,), float(dist.get_rank() if differs else dist.get_rank() % 2)))
+    fresh = with_sharded_buffer(torch.full((2,), 9.0))
+    write(writer, folder, dg.Catalog.of(model), model)
+    dg.load(dg.Catalog.of(fresh), fresh, folder)
+    whole = nn.Linear(4, 4)
+    whole.register_buffer("load", torch.zeros(4))
+    with warnings.catch_warnings(record=True) as said:
+        dg.load(dg.Catalog.of(whole), whole, folder)
+    return fresh.load.to_local()[0].item(), any("wrapped in another way" in str(one.message) for one in said)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_shard_of_a_buffer_is_a_ranks_own_only_where_its_replicas_differ(writer, tmp_path):
+    found = ranks.run(4, sharded_buffer_comes_back, writer, True, tmp_path / "differing")
+    assert found == [(0, False), (1, False), (2, True), (3, True)]
+    found = ranks.run(4, sharded_buffer_comes_back, writer, False, tmp_path / "equal")
+    assert found == [(0, False), (1, False), (0, False), (1, False)]
+
+
+def test_hundreds_of_resumes_leave_a_loader_usable(tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    model, loader = nn.Linear(2, 2), StatefulDataLoader(range(3), batch_size=None)
+    next(iter(loader))
+    with dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state={"data": loader}) as run:
+        run.save(1)
+        run.wait()
+        for _ in range(400):
+            run.resume()
+        assert list(loader) == [1, 2]

@@ -139,6 +139,9 @@ class NoCollectives(TorchDispatchMode):
 
 
 _MODULE = "torchdata.stateful_dataloader"
+# One wrapper serves all callers. A process may resume hundreds of times, and so many would exhaust the stack.
+_RESUME_PATCHES = Patches()
+_RESUME_CONTEXTS: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 
 
 @reads("torchdata")
@@ -146,13 +149,25 @@ def around_resumed_iterators(patches: Patches, context: Callable[[], contextlib.
     """Until `patches` are undone, any such loader makes an iterator from saved state inside `context()`."""
     if _MODULE not in sys.modules:
         return
+    if not _RESUME_CONTEXTS:
+        _RESUME_PATCHES.wrap(imported_class(_MODULE, "StatefulDataLoader"), "_get_iterator", _get_resumed_iterator)
+    _RESUME_CONTEXTS.append(context)
 
-    @reads("torchdata")
-    def get_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
-        with contextlib.nullcontext() if loader.next_iter_state is None else context():
-            return original(loader)
+    def undo() -> None:
+        _RESUME_CONTEXTS.remove(context)
+        if not _RESUME_CONTEXTS:
+            _RESUME_PATCHES.undo()
 
-    patches.wrap(imported_class(_MODULE, "StatefulDataLoader"), "_get_iterator", get_iterator)
+    patches.on_undo(undo)
+
+
+@reads("torchdata")
+def _get_resumed_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
+    with contextlib.ExitStack() as entered:
+        if loader.next_iter_state is not None:
+            for context in _RESUME_CONTEXTS:
+                entered.enter_context(context())
+        return original(loader)
 
 
 def in_new_workers(patches: Patches, prepare: Callable[[], None]) -> None:

@@ -10,7 +10,7 @@ from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format.run_manifest import OPTIMIZER
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.running.snapshot import RankPart, Snapshot
-from distgroups.checkpoint.saving.own_copies import digests_of
+from distgroups.checkpoint.saving.own_copies import digests_of, equal_shards
 from distgroups.checkpoint.split.records import join_records
 from distgroups.checkpoint.split.totals import Contribution, Total, add_up
 from distgroups.checkpoint.state.copies import Copy, hash_copies
@@ -21,7 +21,7 @@ from distgroups.sharding.checksum import LATEST, scan
 
 
 class JoinedStep(NamedTuple):
-    """All but the last is the same on every rank."""
+    """All but the last two are the same on every rank."""
 
     specs: dict[str, TensorSpec]  # of all that is stored in pieces, in the order that gives each tensor its number
     totals: dict[str, Total]
@@ -29,6 +29,7 @@ class JoinedStep(NamedTuple):
     objects: list[str]  # the names of all that any rank has
     alike: list[str]  # those whose state is the same on every rank
     object_digests: dict[str, str]  # of the tensors in this rank's objects
+    equal_shards: set[str]  # of this rank's buffers, with their models' prefixes
 
 
 class _Hashes(NamedTuple):
@@ -65,7 +66,10 @@ def join_parts(snapshot: Snapshot, ranks: Ranks) -> JoinedStep:
     ]
     totals = dict(zip(specs, add_up(contributions, LATEST, ranks.sum_in_store), strict=True))
     records = {prefix: join_records(one.records, one.agreement.view, ranks) for prefix, one in part.models.items()}
-    return JoinedStep(specs, totals, records, objects, alike, object_digests)
+    shards = [
+        copy._replace(key=prefix + copy.key) for prefix, one in part.models.items() for copy in one.shard_checksums
+    ]
+    return JoinedStep(specs, totals, records, objects, alike, object_digests, equal_shards(shards, ranks))
 
 
 def _all_specs(part: RankPart) -> dict[str, TensorSpec]:

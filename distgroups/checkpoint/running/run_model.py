@@ -10,9 +10,10 @@ from distgroups.checkpoint.format.tensor_files import require_known_dtypes
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.running.drift import Drift, Sample, compare_samples, take_sample
 from distgroups.checkpoint.running.placing import PlacedPiece, fetch_first_ranks, needs_fetching, place_pieces
-from distgroups.checkpoint.saving.own_copies import OwnCopy, own_copies
+from distgroups.checkpoint.saving.own_copies import OwnCopy, own_copies, shard_checksums
 from distgroups.checkpoint.split.agreement import Agreement, WholeState, agree
 from distgroups.checkpoint.split.replicas import compare_replicas, find_replicated
+from distgroups.checkpoint.state.copies import Copy
 from distgroups.checkpoint.state.inventory import Records
 from distgroups.checkpoint.state.items import held_pieces
 from distgroups.checkpoint.state.job import Job, State
@@ -30,6 +31,7 @@ class ModelPart(NamedTuple):
     pieces: dict[str, PlacedPiece]  # by key in the rank's file
     own_copies: dict[str, OwnCopy]  # those that turn out to be like the lowest rank's are not written
     own_keys: list[str]
+    shard_checksums: list[Copy]
 
 
 class RunModel:
@@ -81,6 +83,7 @@ class RunModel:
             pieces={self._key(key, whole.agreement): piece for key, piece in placed.items()},
             own_copies=own_copies(whole, buffers + self._own_keys, ranks),
             own_keys=self._own_keys,
+            shard_checksums=shard_checksums(whole, buffers),
         )
 
     def _key(self, key: str, agreement: Agreement) -> str:

@@ -133,7 +133,8 @@ class Writer:
         for prefix, model in self._snapshot.part.models.items():
             digests = {key: joined.totals[prefix + key].digest for key in model.agreement.weights}
             digests |= {key: joined.totals[OPTIMIZER + key].digest for key in model.agreement.optimizer_tensors}
-            own.add_differing(prefix, model.own_copies, joined.records[prefix].module_values, digests)
+            copies = {key: copy for key, copy in model.own_copies.items() if prefix + key not in joined.equal_shards}
+            own.add_differing(prefix, copies, joined.records[prefix].module_values, digests)
         return own
 
     def _finish(self, joined: JoinedStep, table: _Table) -> None:

@@ -14,6 +14,7 @@ from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
 from distgroups.checkpoint.format.tensor_files import TensorSpec, lay_out
 from distgroups.checkpoint.saving.file_writer import FileWriter, PlannedFile
 from distgroups.checkpoint.split.agreement import WholeState
+from distgroups.checkpoint.state.copies import Copy, differing_copies
 from distgroups.checkpoint.state.items import held_pieces
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.stored.digests import digest_of
@@ -41,6 +42,19 @@ def own_copies(whole: WholeState, keys: Collection[str], ranks: Ranks) -> dict[s
         if key in pieces and not ranks.is_first_replica(pieces[key].replicas):
             copies[key] = OwnCopy(values.reference(key), {key: pieces[key].data}, pieces[key].region)
     return copies
+
+
+def shard_checksums(whole: WholeState, buffers: Collection[str]) -> list[Copy]:
+    """Of this rank's shards of `buffers`. No digest of a whole tensor shows whether replicas of a shard differ."""
+    pieces = held_pieces(whole.inventory.weights[name] for name in buffers)
+    shards = {key: piece for key, piece in pieces.items() if piece.is_replicated and not piece.region.is_whole}
+    checksums = LATEST.checksums(shards.values())
+    return [Copy(key, shards[key].replicas, checksum) for key, checksum in zip(shards, checksums, strict=True)]
+
+
+def equal_shards(checksums: Collection[Copy], ranks: Ranks) -> set[str]:
+    """Collective. The keys of those of `shard_checksums` that need no own copy."""
+    return {copy.key for copy in checksums}.difference(differing_copies(checksums, ranks))
 
 
 def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

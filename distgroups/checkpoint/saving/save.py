@@ -19,7 +19,7 @@ from distgroups.checkpoint.saving.checks import check_not_finite, scan_values
 from distgroups.checkpoint.saving.description import make_description
 from distgroups.checkpoint.saving.file_owners import write_files
 from distgroups.checkpoint.saving.files import place_in_files
-from distgroups.checkpoint.saving.own_copies import OwnData, own_copies, write_rank_file
+from distgroups.checkpoint.saving.own_copies import OwnData, equal_shards, own_copies, shard_checksums, write_rank_file
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
 from distgroups.checkpoint.split.agreement import WholeState, agree
 from distgroups.checkpoint.split.records import join_records
@@ -106,7 +106,10 @@ def _write_own_files(
         live, weights = whole.state.live, whole.state.weights
         buffers = [name for name in whole.inventory.weights if not weights[name].is_parameter]
         not_broadcast = [name for name in buffers if not live.is_broadcast(weights[name].tensor)]
-        copies = own_copies(whole, not_broadcast + description.own_keys, ranks)
+        checksums = shard_checksums(whole, not_broadcast)
+    equal = equal_shards(checksums, ranks)
+    with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
+        copies = own_copies(whole, [key for key in not_broadcast if key not in equal] + description.own_keys, ranks)
         own = OwnData.empty()
         own.add_differing(WEIGHTS, copies, description.entries, {key: total.digest for key, total in totals.items()})
         if own.record.copies:
