@@ -42,7 +42,8 @@ def clear_up(root):
     dist.barrier()
     if dist.get_rank() == 0:
         for folder in [*root.glob("peer-*"), *root.glob("run/*")]:
-            shutil.rmtree(folder)
+            if folder.is_dir():  # the run keeps its claim
+                shutil.rmtree(folder)
         os.sync()
 
 

@@ -20,6 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distgroups as dg
 from distgroups.base.patches import Patches
 from distgroups.checkpoint.format.run_manifest import MANIFEST, rank_file
+from distgroups.checkpoint.split import agreement
 from distgroups.checkpoint.storage.local import LocalStorage
 from distgroups.ranks.exchange import Exchange
 from distgroups.ranks.rounds import Outcome
@@ -51,13 +52,23 @@ def stored_size(text, room):
 
 
 def count_into(counts, patches, world, root):
+    senders = world
+
+    def join_specs(original, *args):
+        """Only the rank with a tensor's first element announces it, so no other has a message like rank 0's."""
+        nonlocal senders
+        senders = 1
+        specs = original(*args)
+        senders = world
+        return specs
+
     def exchange(self, message, reducer):
         for own in root.glob(f"*/{rank_file(0)}"):
             for rank in range(1, world) if not own.with_name(rank_file(1)).exists() else ():
                 os.link(own, own.with_name(rank_file(rank)))
         text = json.dumps(message)
         start = time.perf_counter()
-        outcome = json.dumps(Outcome(reducer({rank: json.loads(text) for rank in range(world)}), []))
+        outcome = json.dumps(Outcome(reducer({rank: json.loads(text) for rank in range(senders)}), []))
         side = "background" if "background" in self._operation else "blocking"
         counts.update({f"{side} exchanges": 1, f"{side} sent": stored_size(text, (4 << 20) // world)})
         counts.update({f"{side} received": stored_size(outcome, 4096), f"{side} seconds": time.perf_counter() - start})
@@ -75,6 +86,7 @@ def count_into(counts, patches, world, root):
 
     patches.set_attribute(Exchange, "run", exchange)
     patches.set_attribute(Exchange, "meet", lambda self: [])  # only a job's first call holds a roll call
+    patches.wrap(agreement, "_join_specs", join_specs)
     patches.wrap(LocalStorage, "_entries", list_folder)
     patches.wrap(LocalStorage, "open", open_file)
 

@@ -63,25 +63,27 @@ def killed(folder, limit, victim, calls):
 
 
 @pytest.mark.slow
-@ranks.on_both_stores
 @pytest.mark.parametrize(
-    ("old", "new", "victim"),
+    ("old", "new", "victim", "store"),
     [
-        (ONE_FILE, ONE_FILE, 0),
-        (ONE_FILE, MANY_FILES, 0),
-        (MANY_FILES, ONE_FILE, 0),
-        (MANY_FILES, MANY_FILES, 0),
-        (None, MANY_FILES, 0),
-        (MANY_FILES, MANY_FILES, 1),
+        (ONE_FILE, ONE_FILE, 0, "tcp"),
+        (ONE_FILE, MANY_FILES, 0, "tcp"),
+        (MANY_FILES, ONE_FILE, 0, "tcp"),
+        (MANY_FILES, MANY_FILES, 0, "tcp"),
+        (None, MANY_FILES, 0, "tcp"),
+        (MANY_FILES, MANY_FILES, 1, "tcp"),
+        # The store decides only how a death is noticed. A file outlives rank 0, so each death takes the timeout.
+        (ONE_FILE, ONE_FILE, 0, "file"),
+        (MANY_FILES, MANY_FILES, 1, "file"),
     ],
 )
-def test_a_rank_killed_at_any_point_leaves_one_whole_checkpoint(old, new, victim, tmp_path):
+def test_a_rank_killed_at_any_point_leaves_one_whole_checkpoint(old, new, victim, store, tmp_path):
     seeds = []
     for calls in itertools.count():
         folder = tmp_path / str(calls)
         if old:
             save_seed(0, folder, old)
-        results = ranks.run(2, killed, folder, new, victim, calls, may_die=[victim], env=ALONE)
+        results = ranks.run(2, killed, folder, new, victim, calls, may_die=[victim], env=ALONE, store=store)
         if results[victim] != ranks.DIED:
             break
         assert results[1 - victim] == (victim,)
