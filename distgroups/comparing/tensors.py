@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distgroups.backends import LiveModel, OptimizerAdapter, OptimizerParam, open_optimizers
-from distgroups.backends.hooks.gradients import FlatMember, flat_members
-from distgroups.backends.models.fsdp1 import ALLOWS_FLAT_PARAMETERS
+from distgroups.backends.hooks.gradients import FlatMember, flat_members, member_name
+from distgroups.backends.models.fsdp1 import allowing_flat_parameters
 from distgroups.comparing.settings import CannotCompareError
 from distgroups.sharding.pieces import Piece, Region, Shape, has_own_memory
 
@@ -48,11 +48,8 @@ class Tensors:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], stepping: Optimizer | None = None) -> None:
         """With `stepping`, only that optimizer's parameters count as stepped."""
         self.model = model
-        token = ALLOWS_FLAT_PARAMETERS.set(True)
-        try:
+        with allowing_flat_parameters():
             self.live = LiveModel(model)
-        finally:
-            ALLOWS_FLAT_PARAMETERS.reset(token)
         self.stepped = self._stepped_by(optimizers)
         self.names: dict[int, str] = {}  # by parameter id
         params = {}
@@ -128,4 +125,4 @@ class Tensors:
             yield Slot(name, self.live.shape(param), param)
             return
         for member in flat_members(param):
-            yield Slot(name.removesuffix("_flat_param") + member.name, member.shape, param, member)
+            yield Slot(member_name(name, member), member.shape, param, member)

@@ -7,7 +7,7 @@ import weakref
 from torch import nn
 from torch.optim import Optimizer
 
-from distgroups.backends.models.fsdp1 import ALLOWS_FLAT_PARAMETERS
+from distgroups.backends.models.fsdp1 import allowing_flat_parameters
 from distgroups.comparing.settings import CannotCompareError
 from distgroups.comparing.tensors import Tensors
 from distgroups.watching.models import FoundModel, find_model
@@ -55,9 +55,6 @@ class Trained:
             return next(iter(engines), None)
         params = [param for one in optimizers for param_group in one.param_groups for param in param_group["params"]]
         if self._found is None or not self._found.is_current(params) or self._found.module() is None:
-            token = ALLOWS_FLAT_PARAMETERS.set(True)
-            try:
+            with allowing_flat_parameters():
                 self._found = find_model(params, engine=None)
-            finally:
-                ALLOWS_FLAT_PARAMETERS.reset(token)
         return self._found.module()

@@ -40,6 +40,11 @@ def flat_members(flat: Any) -> Iterator[FlatMember]:
         start += numel
 
 
+def member_name(flat_name: str, member: FlatMember) -> str:
+    """Within the model that has the flat parameter under `flat_name`."""
+    return flat_name.removesuffix("_flat_param") + member.name
+
+
 def hear_autograd(
     hooks: QuietHooks,
     model: nn.Module,

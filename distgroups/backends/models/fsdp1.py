@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -23,8 +24,17 @@ NEEDS_ORIG_PARAMS = (
     "FSDP1 with use_orig_params=False merges each unit's parameters into one, so they cannot have their own "
     "options. Pass use_orig_params=True, or set fsdp_use_orig_params: true in the accelerate config."
 )
-# Set by those who must take a job as it is. `FlatParameterAdapter` then answers for the merged parameters.
-ALLOWS_FLAT_PARAMETERS = ContextVar("allows_flat_parameters", default=False)
+_ALLOWS_FLAT_PARAMETERS = ContextVar("allows_flat_parameters", default=False)
+
+
+@contextlib.contextmanager
+def allowing_flat_parameters() -> Iterator[None]:
+    """For those who must take a job as it is. `FlatParameterAdapter` then answers for the merged parameters."""
+    token = _ALLOWS_FLAT_PARAMETERS.set(True)
+    try:
+        yield
+    finally:
+        _ALLOWS_FLAT_PARAMETERS.reset(token)
 
 
 def wrapper_class() -> Any:
@@ -51,7 +61,7 @@ class Fsdp1Adapter(Adapter):
     @reads("torch")
     def visit(self, module: Any) -> nn.Module:
         if not module._use_orig_params:
-            if not ALLOWS_FLAT_PARAMETERS.get():
+            if not _ALLOWS_FLAT_PARAMETERS.get():
                 raise BackendError(NEEDS_ORIG_PARAMS)
             return module._fsdp_wrapped_module
         if module._handle is not None:

@@ -19,7 +19,7 @@ from torch import nn
 from distgroups.backends import LiveModel
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.backends.hooks.training_events import Action
-from distgroups.backends.models.fsdp1 import ALLOWS_FLAT_PARAMETERS
+from distgroups.backends.models.fsdp1 import allowing_flat_parameters
 from distgroups.base.call_sites import Line
 from distgroups.base.patches import Patches
 from distgroups.base.report import Finding, Report, report_from
@@ -128,14 +128,11 @@ class Auditor:
         self.collect(patience)
 
     def look(self, history: History) -> None:
-        token = ALLOWS_FLAT_PARAMETERS.set(True)
         try:
-            with torch.no_grad():
+            with allowing_flat_parameters(), torch.no_grad():
                 self._look(history)
         except Exception as error:
             self.cannot_check(_describe_failure(error))
-        finally:
-            ALLOWS_FLAT_PARAMETERS.reset(token)
         try:
             self._client.looked()
         finally:
