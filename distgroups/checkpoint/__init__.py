@@ -1,7 +1,8 @@
 """Checkpoints by canonical name, in safetensors."""
 
+from distgroups.checkpoint.gathering.update import update
 from distgroups.checkpoint.inspecting.digest import digest
-from distgroups.checkpoint.loading.load import LoadResult, load, update
+from distgroups.checkpoint.loading.load import LoadResult, load
 from distgroups.checkpoint.running.checkpoints import Checkpoints
 from distgroups.checkpoint.saving.save import save
 

@@ -1,4 +1,4 @@
-"""`load` and `update`: plan, check the values on every rank, and only then write."""
+"""`load`: plan, check the values on every rank, and only then write."""
 
 from __future__ import annotations
 
@@ -126,33 +126,7 @@ def check_load(
         plan = with_schedulers(with_own_copies(plan, ranks), restores_options=job.optimizer is not None)
         if job.optimizer is not None:
             plan = with_optimizer(plan, options)
-    return _check(plan, check_digests, ranks)
-
-
-def update(
-    catalog: Catalog | Plan,
-    model: nn.Module,
-    tensors: Mapping[str, torch.Tensor],
-    *,
-    strict: bool = True,
-    layout: Layout | None = None,
-    timeout: float | None = None,
-) -> LoadResult:
-    """As `load`, from a mapping of whole tensors that every rank passes. For only some, pass ``strict=False``.
-
-    Example:
-        >>> result = dg.update(plan, model, {"norm.bias": torch.ones(4)}, strict=False)
-        >>> model.norm.bias.tolist()
-        [1.0, 1.0, 1.0, 1.0]
-    """
-    layout = resolve_layout(layout)
-    ranks = open_ranks("update", layout.group, timeout)
-    with ranks.fail_at_next_collective(long_running=True):
-        keys = tensors.keys() if isinstance(tensors, Mapping) else ()
-        destination = Destination.of(Job(catalog, model), layout, ranks, keys)
-        source = Source.given(tensors, targets=[weight.piece.data for weight in destination.state.weights.values()])
-        plan = plan_weights(destination, Checkpoint.of(source), strict, ranks)
-    return apply_load(_check(plan, True, ranks), ranks)
+    return check_plan(plan, check_digests, ranks)
 
 
 def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.ExitStack, ranks: Ranks) -> Checkpoint:
@@ -171,7 +145,8 @@ def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.Exi
     )
 
 
-def _check(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> LoadPlan:
+def check_plan(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> LoadPlan:
+    """Collective. Join the plans of all ranks, and check the values that they would copy."""
     plan = join_plans(plan, bool(check_digests), ranks)
     check_values(plan, check_digests, ranks)
     return plan

@@ -1,0 +1,1 @@
+"""Whole tensors by name, out of a live model and into one."""
