@@ -1,6 +1,7 @@
 """What a check is: something that each rank observes, and a way to compare the observations.
 
-Most checks are of two kinds, and are made by `local_check` or `agreement_check`.
+Most checks are of two kinds, and are made by `local_check` or `agreement_check`. Beside what it observes, a check
+yields `Checked` when it had something to look at, and `NotChecked` for what it had to leave out.
 """
 
 from __future__ import annotations
@@ -16,10 +17,12 @@ from distgroups.base.call_sites import Line
 from distgroups.base.report import Severity
 from distgroups.base.text import name_ranks
 from distgroups.catalog import changes
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
 T = TypeVar("T")
 Properties = dict[str, dict[str, Any]]  # for each tensor's name, its properties as JSON data
+AGREEMENT = "agreement between ranks"
 
 
 class Fault(NamedTuple):
@@ -54,12 +57,6 @@ class Code:
         return Fault(self.key, names, detail, tuple(ranks), line)
 
 
-class NotChecked(NamedTuple):
-    """What a check had to leave out, and why. It goes into `Report.skipped`."""
-
-    what: str
-
-
 @dataclass(frozen=True)
 class Observation(Generic[T]):
     """A value, as JSON data. It is compared with those that other ranks observe under the same `topic`."""
@@ -90,20 +87,20 @@ class Check(Generic[T]):
 
     codes: tuple[Code, ...]
     needs: Needs
-    observe: Callable[[Job], Iterable[Observation[T] | NotChecked]]
+    observe: Callable[[Job], Iterable[Observation[T] | Checked | NotChecked]]
     value_type: Any  # T, by which a value is rebuilt after its trip as JSON
     when: When
     compare: Callable[[str, Sequence[Variant[T]]], Iterable[Fault | NotChecked]]  # the majority comes first
     # If ranks differ in one of these, that explains a difference here, and this check is not compared.
     explained_by: tuple[Check[Any], ...] = ()
     # What is therefore not checked if ranks differ in this one.
-    hides: str | None = None
+    hides: NotChecked | None = None
     # Whether `compare` must have every variant's value, however many there are.
     needs_all_variants: bool = False
 
 
 def local_check(
-    codes: Iterable[Code], needs: Needs, find_faults: Callable[[Job], Iterable[Fault | NotChecked]]
+    codes: Iterable[Code], needs: Needs, find_faults: Callable[[Job], Iterable[Fault | Checked | NotChecked]]
 ) -> Check[list[Fault]]:
     """A check of what one rank can see to be wrong by itself."""
     return Check(
@@ -117,11 +114,11 @@ def local_check(
 
 
 def _observe_faults(
-    find_faults: Callable[[Job], Iterable[Fault | NotChecked]], job: Job
-) -> Iterator[Observation[list[Fault]] | NotChecked]:
+    find_faults: Callable[[Job], Iterable[Fault | Checked | NotChecked]], job: Job
+) -> Iterator[Observation[list[Fault]] | Checked | NotChecked]:
     by_code = defaultdict(list)
     for found in find_faults(job):
-        if isinstance(found, NotChecked):
+        if isinstance(found, Checked | NotChecked):
             yield found
         elif not found.is_among(job.ignored):
             by_code[found.code].append(found)
@@ -142,12 +139,14 @@ def agreement_check(
     *,
     across_stages: bool = False,
     explained_by: tuple[Check[Any], ...] = (),
-    hides: str | None = None,
+    hides: NotChecked | None = None,
 ) -> Check[Properties]:
     """A check that `describe` gives the same on all ranks of a pipeline stage, or `across_stages` on all."""
 
-    def observe(job: Job) -> list[Observation[Properties]]:
-        return [Observation("" if across_stages else job.scope, describe(job))]
+    def observe(job: Job) -> Iterator[Observation[Properties] | Checked]:
+        yield Observation("" if across_stages else job.scope, describe(job))
+        if not across_stages:
+            yield Checked(AGREEMENT)
 
     return Check(
         codes=(code,),

@@ -19,7 +19,8 @@ from distgroups.base.errors import DistgroupsError
 from distgroups.base.report import Report, report_from
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value, short_hash
-from distgroups.verification.check import Check, Code, Fault, NotChecked, Variant, When
+from distgroups.verification.check import Check, Code, Fault, Variant, When
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.findings import make_finding
 from distgroups.verification.job import Job
 
@@ -40,7 +41,13 @@ class Observed(NamedTuple):
     """All that one rank has observed."""
 
     values: dict[Question, Any]
-    not_checked: list[str]
+    checked: dict[int, list[Checked]]  # by the check's number
+    not_checked: list[NotChecked]
+
+
+class Outcome(NamedTuple):
+    report: Report
+    compared: list[int]  # the numbers of the checks in which one rank's observation was held to another's
 
 
 class _Summary(NamedTuple):
@@ -63,10 +70,11 @@ class _Triage(NamedTuple):
 
     report: dict[str, Any]  # as far as it can be made without fetching values
     pending: list[_Comparison]
+    compared: list[int]  # as in `Outcome`
 
 
 def observe(checks: Sequence[Check[Any]], job: Job, goes_on_after_errors: bool = False) -> Observed:
-    observed = Observed({}, list(job.not_checked))
+    observed = Observed({}, defaultdict(list), list(job.not_checked))
     for number, check in enumerate(checks):
         if not applies(check, job):
             continue
@@ -76,10 +84,12 @@ def observe(checks: Sequence[Check[Any]], job: Job, goes_on_after_errors: bool =
             if not goes_on_after_errors:
                 raise
             codes = ", ".join(dict.fromkeys(code.name for code in check.codes))
-            results = [NotChecked(f"{codes} ({describe_error(error)})")]
+            results = [NotChecked(codes, describe_error(error))]
         for result in results:
-            if isinstance(result, NotChecked):
-                observed.not_checked.append(result.what)
+            if isinstance(result, Checked):
+                observed.checked[number].append(result)
+            elif isinstance(result, NotChecked):
+                observed.not_checked.append(result)
             else:
                 observed.values[Question(number, result.topic)] = result.value
     return observed
@@ -120,7 +130,7 @@ def compare_packed(
     reworded: Mapping[str, Code],
     summaries: dict[int, Any],
     fetch: Callable[[str], Any],
-) -> Report:
+) -> Outcome:
     """On one rank: both exchanges of `compare` at once.
 
     `fetch` gives the value with a hash, or None. `reworded` replaces some of the checks' codes, by key.
@@ -130,7 +140,7 @@ def compare_packed(
     for question, variants, senders in triage.pending:
         values = {rank: fetch(_text_of(question, _Summary(*summaries[rank]))) for rank in senders}
         results.add(question, variants, {rank: value for rank, value in values.items() if value is not None})
-    return results.report(report_from(triage.report), reworded)
+    return Outcome(results.report(report_from(triage.report), reworded), triage.compared)
 
 
 def _text_of(question: Question, summary: _Summary) -> str:
@@ -145,7 +155,7 @@ def _summarize(checks: Sequence[Check[Any]], observed: Observed) -> _Summary:
     texts = []
     for question, value in observed.values.items():
         texts.append((question, json.dumps(value) if _is_sent_whole(checks, question) else short_hash(value)))
-    return _Summary(texts, observed.not_checked)
+    return _Summary(texts, list(map(str, observed.not_checked)))
 
 
 def _triage(checks: Sequence[Check[Any]], ignored: frozenset[str], received: dict[int, Any]) -> _Triage:
@@ -166,14 +176,25 @@ def _triage(checks: Sequence[Check[Any]], ignored: frozenset[str], received: dic
             results.add(question, its_variants, values)
     pending = list(_pending_comparisons(checks, variants))
     hidden = (checks[one.question.check_number].hides for one in pending)
-    not_checked.update(dict.fromkeys(what for what in hidden if what is not None))
-    return _Triage(dataclasses.asdict(results.report(Report(skipped=tuple(not_checked)))), pending)
+    not_checked.update(dict.fromkeys(str(what) for what in hidden if what is not None))
+    report = results.report(Report(skipped=tuple(not_checked)))
+    return _Triage(dataclasses.asdict(report), pending, _compared_checks(checks, variants))
+
+
+def _disputed_checks(checks: Sequence[Check[Any]], variants: Mapping[Question, list[list[int]]]) -> set[Check[Any]]:
+    return {checks[question.check_number] for question, its_variants in variants.items() if len(its_variants) > 1}
+
+
+def _compared_checks(checks: Sequence[Check[Any]], variants: Mapping[Question, list[list[int]]]) -> list[int]:
+    disputed = _disputed_checks(checks, variants)
+    shared = {question.check_number for question, its_variants in variants.items() if sum(map(len, its_variants)) > 1}
+    return sorted(number for number in shared if disputed.isdisjoint(checks[number].explained_by))
 
 
 def _pending_comparisons(
     checks: Sequence[Check[Any]], variants: Mapping[Question, list[list[int]]]
 ) -> Iterator[_Comparison]:
-    disputed = {checks[question.check_number] for question, its_variants in variants.items() if len(its_variants) > 1}
+    disputed = _disputed_checks(checks, variants)
     topics_fetched = 0
     for question, its_variants in variants.items():
         check = checks[question.check_number]
@@ -214,7 +235,7 @@ class _Results:
         variants = [Variant(ranks, parsed.get(ranks[0])) for ranks in variant_ranks]
         for result in check.compare(question.topic, variants):
             if isinstance(result, NotChecked):
-                self._not_checked.append(result.what)
+                self._not_checked.append(str(result))
                 continue
             if result.is_among(self._ignored):
                 continue

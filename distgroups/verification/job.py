@@ -19,6 +19,7 @@ from distgroups.ranks.hashes import replicas_key
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, is_made_of_others
 from distgroups.verification import averages, values
+from distgroups.verification.coverage import NotChecked
 from distgroups.verification.training.look import Look
 from distgroups.verification.training.peers import Peers
 
@@ -78,7 +79,7 @@ class Job:
         self._model = model if self._averaged_copy is None else self._averaged_copy
         self._optimizer = optimizer
         self.has = Needs.PEERS if ranks.size > 1 else Needs.NOTHING
-        self.not_checked = [f"{code} (ignored)" for code in sorted(ignored)]
+        self.not_checked = [NotChecked(code, "ignored") for code in sorted(ignored)]
         self._take_stock(read_values)
 
     def add_training(self, look: Look) -> None:
@@ -94,25 +95,25 @@ class Job:
         if isinstance(self._plan_or_catalog, Plan):
             self.has |= Needs.PLAN
         else:
-            self.not_checked.append("options and groups (a catalog was given, not a plan)")
+            self.not_checked.append(NotChecked("options and groups", "a catalog was given, not a plan"))
         if self._model is None:
-            self.not_checked.append("ties, values and the optimizer (no model was given)")
+            self.not_checked.append(NotChecked("ties, values and the optimizer", "no model was given"))
             return
         self.has |= Needs.MODEL
         if self.stale_changes and CATALOG_STALE_NAME not in self.ignored:
-            self.not_checked.append("values and the optimizer (the catalog does not describe this model)")
+            self.not_checked.append(NotChecked("values and the optimizer", "the catalog does not describe this model"))
             return
         self.has |= Needs.PARAMS
         why_no_optimizer = self._why_no_optimizer()
         if why_no_optimizer is None:
             self.has |= Needs.OPTIMIZER
         else:
-            self.not_checked.append(f"the optimizer ({why_no_optimizer})")
+            self.not_checked.append(NotChecked("the optimizer", why_no_optimizer))
         if read_values:
             self.has |= Needs.VALUES
         else:
             self.not_checked.append(
-                "replicas, NaN and inf, shared memory, meta tensors and master weights (values=False)"
+                NotChecked("replicas, NaN and inf, shared memory, meta tensors and master weights", "values=False")
             )
 
     def _why_no_optimizer(self) -> str | None:
@@ -191,7 +192,7 @@ class Job:
 
     @functools.cached_property
     def masters(self) -> values.Masters:
-        found = values.Masters([], {}, [])
+        found = values.Masters([], [], {}, [])
         for optimizer in open_master_keepers(self.live, self.optimizers):
             why_unreadable = optimizer.why_state_unreadable()
             if why_unreadable is not None:
@@ -202,6 +203,7 @@ class Job:
                 found.why_not_compared.append("they settle at the first step")
                 found.unconfirmed.update({name: held.stepped_piece() for name, held in copies.items()})
                 continue
+            found.compared.extend(copies)
             for name, held in copies.items():
                 if not values.rounds_to(held.stepped_piece(), self.live.piece(held.param)):
                     found.differing.append(name)

@@ -24,6 +24,7 @@ class WeightScans(NamedTuple):
 class Masters(NamedTuple):
     """How the master copies stand to the model's weights."""
 
+    compared: list[str]
     differing: list[str]
     unconfirmed: dict[str, Piece]  # those that differ, and those that could not be compared
     why_not_compared: list[str]

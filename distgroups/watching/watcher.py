@@ -26,7 +26,8 @@ from distgroups.ranks import board
 from distgroups.ranks.collectives import this_rank
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.verification import ignored_codes
-from distgroups.verification.checks import CHECKS, FAMILIES
+from distgroups.verification.checks import CHECKS
+from distgroups.verification.coverage import NotChecked
 from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import History
 from distgroups.watching.description import backends_not_run, describe_optimizer
@@ -44,6 +45,9 @@ from distgroups.watching.status import (
 )
 
 _ENDING_PATIENCE = 20.0  # seconds that a rank waits for the others, before it ends the job without them
+_ONLY_BY_COMPARING = NotChecked(
+    "whether the loss, the gradients and the updates have the right values", "`distgroups compare` shows that"
+)
 _current: Watcher | None = None
 _watcher_numbers = itertools.count()  # a script may watch one run after another
 
@@ -208,6 +212,8 @@ class Watcher:
 
     def _status(self) -> Status:
         not_checked = backends_not_run(self._optimizers.values()) + self.auditor.not_checked
+        if self._optimizers:
+            not_checked.append(str(_ONLY_BY_COMPARING))
         if self._expectations.given_plan is not None and not self._expectations.given_plan_was_used:
             not_checked.insert(0, "the plan that was given (no model that is trained has its names)")
         return Status(
@@ -215,7 +221,7 @@ class Watcher:
             world_size=self._world_size,
             report=Report(tuple(self.auditor.findings.values()), tuple(not_checked)),
             optimizers=tuple(self._optimizers.values()),
-            checked=tuple(title for title, checks in FAMILIES.items() if self.auditor.checks_run.intersection(checks)),
+            checked=tuple(self.auditor.ledger.checked),
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,
             has_ended_job=self._has_ended_job,

@@ -27,28 +27,27 @@ from distgroups.verification.checks import (
     updates,
 )
 
-# Each title says what was checked, in the summary of a watched job.
-FAMILIES: dict[str, tuple[Check[Any], ...]] = {
-    "agreement between ranks": agreement.CHECKS,
-    "ties": structure.CHECKS,
-    "shared memory": memory.CHECKS,
-    "replicas": replicas.CHECKS,
-    "initialization": initialization.CHECKS,
-    "NaN and inf": finite.CHECKS,
-    "master weights": masters.CHECKS,
-    "the optimizer's tensors": members.CHECKS,
-    "gradient reduction": gradients.CHECKS,
-    "optimizer state": state.CHECKS,
-    "group options": options.CHECKS,
-    "learning rates": rates.CHECKS,
-    "the kind of optimizer": (*suitability.CHECKS, *muon.CHECKS),
-    "shared copies": shared.CHECKS,
+CHECKS: tuple[Check[Any], ...] = (
+    *agreement.CHECKS,
+    *structure.CHECKS,
+    *memory.CHECKS,
+    *replicas.CHECKS,
+    *initialization.CHECKS,
+    *finite.CHECKS,
+    *masters.CHECKS,
+    *members.CHECKS,
+    *gradients.CHECKS,
+    *state.CHECKS,
+    *options.CHECKS,
+    *rates.CHECKS,
+    *suitability.CHECKS,
+    *muon.CHECKS,
+    *shared.CHECKS,
     # Only a watched job has what these need.
-    "gradient flow": gradient_flow.CHECKS,
-    "clipping": clipping.CHECKS,
-    "updates": updates.CHECKS,
-    "weight decay": decay.CHECKS,
-    "data order": data.CHECKS,
-    "resuming": resuming.CHECKS,
-}
-CHECKS = tuple(check for family in FAMILIES.values() for check in family)
+    *gradient_flow.CHECKS,
+    *clipping.CHECKS,
+    *updates.CHECKS,
+    *decay.CHECKS,
+    *data.CHECKS,
+    *resuming.CHECKS,
+)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from distgroups.catalog.changes import metadata_by_name
 from distgroups.sharding.pieces import dtype_name
 from distgroups.verification.check import Code, Properties, agreement_check
+from distgroups.verification.coverage import NotChecked
 from distgroups.verification.job import Job, Needs
 
 ARGUMENTS_DIFFER = Code(
@@ -35,7 +36,7 @@ STAGES_DIFFER = Code(
     "DeepSpeed sums each group's gradient norm over the stages, so the first step would hang. Split the layers or "
     "change the rules so that every stage has as many groups. Or use bf16 with ZeRO-1 and grad_accum_dtype fp32.",
 )
-_HIDDEN = "agreement of options and values between ranks (their models or arguments differ)"
+_HIDDEN = NotChecked("agreement of options and values between ranks", "their models or arguments differ")
 
 
 def _arguments(job: Job) -> Properties:

@@ -10,10 +10,10 @@ import torch
 from distgroups.backends import OptimizerAdapter, OptimizerParam
 from distgroups.backends.libraries.torch_internals import local_tensor
 from distgroups.backends.optimizers import open_master_keepers
-from distgroups.base.text import name_list
 from distgroups.catalog.ties import is_unset, was_materialized
 from distgroups.sharding.checksum import find_not_finite
-from distgroups.verification.check import Code, Fault, NotChecked, local_check
+from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
 HOLDS_NAN = Code(
@@ -52,9 +52,11 @@ class _Kept(NamedTuple):
     data: torch.Tensor
 
 
-def _not_finite(job: Job) -> Iterator[Fault | NotChecked]:
+def _not_finite(job: Job) -> Iterator[Fault | Checked | NotChecked]:
+    if job.pieces:
+        yield Checked("NaN and inf")
     if job.opaque_names:
-        yield NotChecked(f"the values of {name_list(job.opaque_names)} (they are made of other tensors)")
+        yield NotChecked("the values", "they are made of other tensors", job.opaque_names)
     unset = _unset_weights(job)
     for name, found in job.weight_scans.not_finite.items():
         if name in unset:
@@ -71,7 +73,7 @@ def _in_optimizers(job: Job, unset: set[str]) -> Iterator[Fault | NotChecked]:
     for optimizer in job.optimizers:
         reason = optimizer.why_moments_unreadable()
         if reason is not None:
-            yield NotChecked(f"NaN and inf in the optimizer's state ({reason})")
+            yield NotChecked("NaN and inf in the optimizer's state", reason)
     kept = [one for one in (*_masters(job), *_moments(job)) if one.name not in unset]
     for one, found in zip(kept, find_not_finite(one.data for one in kept), strict=True):
         if found.has_nan:

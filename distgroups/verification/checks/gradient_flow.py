@@ -16,6 +16,7 @@ from distgroups.ranks.hashes import replicas_key, short_hash
 from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When, local_check
 from distgroups.verification.checks.agreement import SAME_MODEL
 from distgroups.verification.checks.shares import on_all_ranks_check
+from distgroups.verification.coverage import Checked, NotChecked, needs_steps
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.gradient_use import STEPS_REMEMBERED
 from distgroups.verification.training.history import FIRST_STEPS
@@ -62,6 +63,11 @@ GRADIENT_MISSING = Code(
     "whose input needs no gradient: pass use_reentrant=False.",
     severity="warning",
 )
+_SAME_GRADIENTS = "replicas' gradients"
+_DISCARDING = "discarded gradients"
+_REUSE = "reused gradients"
+_MISSING = "missing gradients"
+_UNSEEN = "no backward pass was seen to write to .grad"
 _STEPS_FOR_MISSING = 5
 _TOLERANCE = 0.05  # of a gradient's norm. Kernels that are not deterministic stay far below it.
 
@@ -90,7 +96,7 @@ def _sketches(job: Job, names: Sequence[str]) -> Sketches:
     return found
 
 
-def _observe_replicas(job: Job) -> Iterator[Observation[Sketches]]:
+def _observe_replicas(job: Job) -> Iterator[Observation[Sketches] | Checked]:
     if job.training.history.step < 2:  # only then is it known which line runs the model
         return
     names_by_replicas = defaultdict(list)
@@ -99,6 +105,7 @@ def _observe_replicas(job: Job) -> Iterator[Observation[Sketches]]:
             names_by_replicas[replicas_key(trained.stepped.replicas)].append(name)
     for key, names in names_by_replicas.items():
         yield Observation(f"{job.scope}/{key}", _sketches(job, names))
+        yield Checked(_SAME_GRADIENTS, names)
 
 
 def _observe_unwrapped(job: Job) -> Iterator[Observation[Sketches]]:
@@ -123,11 +130,18 @@ def _compare(code: Code, topic: str, variants: Sequence[Variant[Sketches]]) -> I
         yield from (code.fault(name) for name in differing)
 
 
-def _discarded(job: Job) -> Iterator[Fault]:
+def _discarded(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     """A loop that drops a batch now and then, after an overflow or a spike, does not drop as many at every step."""
     uses = job.training.history.uses
+    if not any(use.used for use in uses):
+        yield NotChecked(_DISCARDING, _UNSEEN)
+        return
+    if len(uses) < STEPS_REMEMBERED:
+        yield needs_steps(_DISCARDING, STEPS_REMEMBERED)
+        return
+    yield Checked(_DISCARDING)
     counts = {len(use.discarded) for use in uses}
-    if len(uses) < STEPS_REMEMBERED or len(counts) > 1 or 0 in counts:
+    if len(counts) > 1 or 0 in counts:
         return
     passes = uses[-1].discarded
     code = GRADIENTS_DISCARDED if all(one.had_own_batch for one in passes) else GRADIENTS_MAYBE_DISCARDED
@@ -135,8 +149,12 @@ def _discarded(job: Job) -> Iterator[Fault]:
     yield from (code.fault(name, detail=detail, line=passes[0].cleared_at) for name in job.training.trained)
 
 
-def _reused(job: Job) -> Iterator[Fault]:
+def _reused(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     last_two = list(job.training.history.uses)[-2:]
+    if not any(use.used for use in last_two):
+        yield NotChecked(_REUSE, _UNSEEN)
+        return
+    yield Checked(_REUSE) if job.training.history.step > 2 else needs_steps(_REUSE, 3)
     if len(last_two) == 2 and all(any(use.reused) for use in last_two):
         line = job.training.recorder.lines.get(Action.STEP)
         yield from (GRADIENTS_REUSED.fault(name, line=line) for name in job.training.trained)
@@ -149,17 +167,26 @@ def _summed(job: Job) -> Iterator[Fault]:
         yield from (LOSS_SUMMED.fault(name, detail=detail) for name in job.training.trained)
 
 
-def _missing(job: Job) -> list[str]:
+def _missing(job: Job) -> Iterator[str | Checked | NotChecked]:
     """A model in which some tensors get gradients only now and then routes its inputs, and is given longer."""
     look = job.training
     movement = look.history.movement
     counts = {name: movement.looks_with_gradient[name] for name in look.trained}
     routed = {template(name) for name, count in counts.items() if 0 < count < movement.looks - 1}
     looks_needed = FIRST_STEPS if routed or movement.steps_with_rate < movement.looks - 2 else _STEPS_FOR_MISSING
+    hidden = {name for name, trained in look.trained.items() if trained.is_gradient_hidden}
+    if look.trained and len(hidden) == len(look.trained):
+        yield NotChecked(_MISSING, "the gradients cannot be read")
+        return
+    if all(counts.values()):
+        yield Checked(_MISSING)
+        return
     if movement.looks < looks_needed or movement.steps_without_gradients:  # that is `not-training`
-        return []
+        yield needs_steps(_MISSING, looks_needed)
+        return
+    yield Checked(_MISSING)
     missing = [name for name, count in counts.items() if not count and template(name) not in routed]
-    return [name for name in missing if not _is_expert(name) and not _is_in_teacher(job, name)]
+    yield from (name for name in missing if not _is_expert(name) and not _is_in_teacher(job, name))
 
 
 def _is_in_teacher(job: Job, name: str) -> bool:
@@ -171,7 +198,7 @@ def _is_expert(name: str) -> bool:
     return "expert" in name.lower()
 
 
-def _sketch_check(code: Code, observe: Callable[[Job], Iterator[Observation[Sketches]]]) -> Check[Sketches]:
+def _sketch_check(code: Code, observe: Callable[[Job], Iterator[Observation[Sketches] | Checked]]) -> Check[Sketches]:
     return Check(
         codes=(code,),
         needs=Needs.TRAINING | Needs.PEERS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 GRADIENT_UNREDUCED = Code(
@@ -16,7 +17,9 @@ GRADIENT_UNREDUCED = Code(
 )
 
 
-def _unreduced(job: Job) -> Iterator[Fault]:
+def _unreduced(job: Job) -> Iterator[Fault | Checked]:
+    if any(job.live.spread(param).batch_groups for param in job.params.values()):
+        yield Checked("gradient reduction")
     for name, param in job.params.items():
         if param.requires_grad and name not in job.rank_specific_names and job.live.is_unreduced(param):
             yield GRADIENT_UNREDUCED.fault(name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from distgroups.catalog.ties import is_unset
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 ON_META = Code(
@@ -20,7 +21,8 @@ BUFFER_UNSET = Code(
 )
 
 
-def _uninitialized(job: Job) -> Iterator[Fault]:
+def _uninitialized(job: Job) -> Iterator[Fault | Checked]:
+    yield Checked("meta tensors")
     for name, ref in (job.live.parameters | job.live.buffers).items():
         if ref.tensor.is_meta:
             yield ON_META.fault(name)

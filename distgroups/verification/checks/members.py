@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 REBUILD = "Build the optimizer from plan.groups(model)."
@@ -54,8 +55,9 @@ def _membership(job: Job) -> Iterator[Fault]:
             yield PARAM_DUPLICATED.fault(entry.name)
 
 
-def _strangers(job: Job) -> Iterator[Fault]:
+def _strangers(job: Job) -> Iterator[Fault | Checked]:
     """A stranger is stale if it has the shape of a tensor that is missing, since that one has replaced it."""
+    yield Checked("the optimizer's tensors")
     missing = [fault.names[0] for fault in _membership(job) if fault.code == PARAM_MISSING.name]
     missing_shapes = {job.catalog[name].shape for name in missing}
     for optimizer in job.optimizers:

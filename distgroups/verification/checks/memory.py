@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 MEMORY_SHARED = Code(
@@ -26,10 +27,13 @@ class _Extent(NamedTuple):
     name: str
 
 
-def _overlaps(job: Job) -> Iterator[Fault]:
+def _overlaps(job: Job) -> Iterator[Fault | Checked]:
     """One sweep over the addresses, keeping the extents that have begun and not yet ended."""
     tensors = {name: piece.data for name, piece in job.pieces.items() if piece.data.numel()}
     extents = [_Extent(str(data.device), data.data_ptr(), _end(data), name) for name, data in tensors.items()]
+    # A wrapper that shards has copied each tensor, and so has already parted any that overlapped.
+    if len(extents) > 1 and all(piece.region.is_whole for piece in job.pieces.values()):
+        yield Checked("shared memory")
     unfinished: list[_Extent] = []
     for extent in sorted(extents):
         unfinished = [other for other in unfinished if other.device == extent.device and other.end > extent.start]

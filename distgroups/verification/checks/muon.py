@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from distgroups.backends.optimizers.suitability import is_deepspeeds_muon
 from distgroups.planning import muon_choice
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 _REMEDY = (
@@ -23,10 +24,11 @@ AGAINST_ROLES = Code(
 )
 
 
-def _other_choice(job: Job) -> Iterator[Fault]:
+def _other_choice(job: Job) -> Iterator[Fault | Checked]:
     plan = job.plan if Needs.PLAN in job.has else None
     code = AGAINST_PLAN if muon_choice.plans_muon(plan) else AGAINST_ROLES
     for optimizer in filter(is_deepspeeds_muon, job.optimizers):
+        yield Checked("Muon's choice of tensors")
         gets_muon = {
             name: bool(optimizer.param_groups[held.group_index].get("use_muon"))
             for name, held in job.named_params(optimizer)

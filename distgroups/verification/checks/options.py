@@ -14,6 +14,7 @@ from distgroups.planning.muon_choice import why_scaled_otherwise
 from distgroups.planning.options import LABEL, MATRIX_OPTIONS
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.checks.members import REBUILD
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.schedules import Setting, is_close, may_be_scheduled
 
@@ -60,7 +61,10 @@ def planned_members(job: Job, optimizer: OptimizerAdapter) -> Iterator[Member]:
         yield Member(name, planned, held.group_index, live_options, live_id if is_misplaced else None)
 
 
-def _groups_and_options(job: Job) -> Iterator[Fault]:
+def _groups_and_options(job: Job) -> Iterator[Fault | Checked]:
+    plans_options = any(option != "lr" for param_group in job.plan.planned_groups for option in param_group.options)
+    if plans_options or WRONG_GROUP.name not in job.ignored:
+        yield Checked("group options")
     known_options = {option for optimizer in job.optimizers for option in _known_options(optimizer)}
     for optimizer in job.optimizers:
         placed = []

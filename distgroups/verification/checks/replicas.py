@@ -6,10 +6,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from distgroups.base.text import name_list, name_ranks
+from distgroups.base.text import name_ranks
 from distgroups.ranks.hashes import ranks_by_value, replicas_key
-from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When
+from distgroups.verification.check import AGREEMENT, Check, Code, Fault, Observation, Variant, When
 from distgroups.verification.checks.agreement import SAME_MODEL
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
 REPLICAS_DIFFER = Code(
@@ -27,28 +28,30 @@ UNWRAPPED_DIFFER = Code(
     case="unwrapped",
 )
 Checksums = dict[str, int]  # by name
+_REPLICAS = "replicas"
 
 
-def _observe(job: Job) -> Iterator[Observation[Checksums] | NotChecked]:
+def _observe(job: Job) -> Iterator[Observation[Checksums] | Checked | NotChecked]:
     """One observation for each set of replicas that this rank is in."""
     if Needs.PEERS not in job.has:
-        yield NotChecked("agreement between ranks (there is only one)")
+        yield NotChecked(AGREEMENT, "there is only one")
         return
     buffers = [buffer.name for buffer in job.catalog.buffers if buffer.persistent]
     if buffers:
-        yield NotChecked(f"the values of {name_list(buffers, 2)} (buffers may rightly differ by rank)")
+        yield NotChecked("the values", "buffers may rightly differ by rank", buffers)
     if job.local_names:
-        yield NotChecked(f"replicas of {name_list(sorted(job.local_names), 2)} (each rank has its own)")
+        yield NotChecked(_REPLICAS, "no wrapper keeps them alike, or each rank has its own", sorted(job.local_names))
     if job.averaged_names:
-        yield NotChecked("replicas of an AveragedModel (one rank alone may keep it up)")
+        yield NotChecked("replicas of an AveragedModel", "one rank alone may keep it up")
     if not all(piece.is_replicated for piece in job.pieces.values()):
-        yield NotChecked("replicas of sharded tensors and experts that no second rank holds")
+        yield NotChecked("replicas of sharded tensors and experts", "no second rank holds them")
 
     by_replicas: dict[str, Checksums] = defaultdict(dict)
     for name, checksum in job.weight_scans.checksums.items():
         by_replicas[replicas_key(job.pieces[name].replicas)][name] = checksum
     for key, its_checksums in by_replicas.items():
         yield Observation(f"{job.scope}/{key}", its_checksums)
+        yield Checked(_REPLICAS, list(its_checksums))
 
 
 def _compare(code: Code, topic: str, variants: Sequence[Variant[Checksums]]) -> Iterator[Fault]:

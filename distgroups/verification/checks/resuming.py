@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from distgroups.backends.hooks.training_events import Action
 from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import current_rates
 
@@ -30,24 +31,27 @@ SCHEDULE_RESTARTED = Code(
     severity="warning",
     case="schedule",
 )
+_RESUMING = "resuming"
 
 
-def _incomplete(job: Job) -> Iterator[Fault]:
+def _incomplete(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     look = job.training
     history, recorder = look.history, look.recorder
     if history.step != 1:
         return
     is_fresh = look.optimizer.has_stepped is False and history.load is None
+    schedule = Schedule(look.optimizer)
+    position = schedule.position()
+    # A scheduler moves on while a loss scaler skips steps, and under accelerate once for each rank.
+    has_schedule_resumed = position is not None and position > (recorder.passes + 1) * job.ranks.size
+    if history.load is None and not recorder.passed_over_state_at and not has_schedule_resumed:
+        yield NotChecked(_RESUMING, "no state was seen to be loaded")
+        return
+    yield Checked(_RESUMING)
     if is_fresh and recorder.passed_over_state_at:
         yield from (STATE_PASSED_OVER.fault(name, line=recorder.passed_over_state_at[-1]) for name in look.trained)
         return
-    schedule = Schedule(look.optimizer)
-    position = schedule.position()
-    if position is None:
-        return
-    # A scheduler moves on while a loss scaler skips steps, and under accelerate once for each rank.
-    furthest_in_this_run = (recorder.passes + 1) * job.ranks.size
-    if is_fresh and position > furthest_in_this_run:
+    if is_fresh and has_schedule_resumed:
         line = recorder.lines.get(Action.BUILD_SCHEDULER)
         detail = f"the schedule is at step {position}"
         yield from (STATE_LOST.fault(name, detail=detail, line=line) for name in look.trained)

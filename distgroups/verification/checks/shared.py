@@ -11,7 +11,8 @@ from distgroups.base.text import name_ranks
 from distgroups.ranks.hashes import ranks_by_value
 from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece
-from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When
+from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
 SHARED_VALUES_DIFFER = Code(
@@ -42,11 +43,13 @@ class _Declared(NamedTuple):
     parts: dict[str, _Part]  # by label
 
 
-def _observe(job: Job) -> Iterator[Observation[_Declared]]:
+def _observe(job: Job) -> Iterator[Observation[_Declared] | Checked]:
     names = {label: job.name_of(tie.tensor) for label, tie in job.live.stage_ties().items()}
     names.update({label: job.catalog[name].name for label, name in job.layout.shared.items()})
     parts = {label: _part(job, name) for label, name in names.items() if name is not None}
     yield Observation("", _Declared(str(job.stage), parts))
+    if parts:
+        yield Checked("copies that stages share")
 
 
 def _part(job: Job, name: str) -> _Part:
@@ -83,7 +86,7 @@ def _compare(topic: str, variants: Sequence[Variant[_Declared]]) -> Iterator[Fau
     for label, parts in by_label.items():
         is_in_one_stage = has_stages and len({declared[rank].stage for rank in parts}) == 1
         if len(parts) == 1 or is_in_one_stage:
-            yield NotChecked(f"the shared tensor {label!r} (only {name_ranks(parts)} declared it)")
+            yield NotChecked(f"the shared tensor {label!r}", f"only {name_ranks(parts)} declared it")
         else:
             yield from _compare_copies(parts)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
 
@@ -19,16 +20,21 @@ class _Claim(NamedTuple):
 
 
 def on_all_ranks_check(
-    code: Code, find_names: Callable[[Job], Iterable[str]], *, of_every_tensor: bool = False
+    code: Code, find_names: Callable[[Job], Iterable[str | Checked | NotChecked]], *, of_every_tensor: bool = False
 ) -> Check[_Claim]:
     """`find_names` gives the tensors of whose part on this rank it is true.
 
     With `of_every_tensor` it gives all or none, and it is a fault only if no rank that steps any gives none.
     """
 
-    def observe(job: Job) -> Iterator[Observation[_Claim]]:
+    def observe(job: Job) -> Iterator[Observation[_Claim] | Checked | NotChecked]:
         trained = job.training.trained
-        shares = {name: trained[name].share for name in find_names(job)}
+        shares = {}
+        for found in find_names(job):
+            if isinstance(found, str):
+                shares[found] = trained[found].share
+            else:
+                yield found
         if shares or (of_every_tensor and not trained):
             ranks_needed = len(job.training.peers.ranks) if of_every_tensor else 1
             yield Observation(job.scope, _Claim(shares, ranks_needed))

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from distgroups.base.text import name_ranks
 from distgroups.ranks.hashes import replicas_key
 from distgroups.ranks.sets import is_replicated
-from distgroups.verification.check import Check, Code, Fault, NotChecked, Observation, Variant, When
+from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When
 from distgroups.verification.checks.agreement import SAME_MODEL, SAME_OPTIMIZER
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 
+_STATE = "agreement of the optimizer's state"
 _REMEDY = "Look for a reset, a load or a skipped step on those ranks alone."
 STATE_DIFFERS = Code("state-differs", "the optimizer's state is missing or at another step", _REMEDY)
 STATE_UNEVEN = Code(
@@ -51,20 +53,22 @@ def _progress(job: Job) -> ProgressByName:
     return {name: found[name] for name in job.params if name in found}
 
 
-def _observe_each(job: Job) -> Iterator[Observation[ProgressByName] | NotChecked]:
+def _observe_each(job: Job) -> Iterator[Observation[ProgressByName] | Checked | NotChecked]:
     for optimizer in job.optimizers:
         reason = optimizer.why_state_incomparable()
         if reason is not None:
-            yield NotChecked(f"agreement of the optimizer's state ({reason})")
+            yield NotChecked(_STATE, reason)
     by_peers: dict[str, ProgressByName] = defaultdict(dict)
     for name, progress in _progress(job).items():
         for peers in filter(is_replicated, job.live.spread(job.params[name]).state_peers):
             by_peers[replicas_key(peers)][name] = progress
     for key, its_progress in by_peers.items():
         yield Observation(f"{job.scope}/{key}", its_progress)
+        if any(progress.has_state for progress in its_progress.values()):
+            yield Checked(_STATE)
 
 
-def _observe_furthest(job: Job) -> Iterator[Observation[_Progress]]:
+def _observe_furthest(job: Job) -> Iterator[Observation[_Progress] | Checked]:
     """Where each rank steps other tensors, there may be none that two have in common."""
     held_here = []
     for name, progress in _progress(job).items():
@@ -73,6 +77,8 @@ def _observe_furthest(job: Job) -> Iterator[Observation[_Progress]]:
             held_here.append(progress)
     if held_here:
         yield Observation(job.scope, max(held_here))
+        if max(held_here).has_state:
+            yield Checked(_STATE)
 
 
 def _compare_each(topic: str, variants: Sequence[Variant[ProgressByName]]) -> Iterator[Fault]:

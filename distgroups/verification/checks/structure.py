@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from distgroups.backends.libraries import transformers_internals
 from distgroups.catalog.changes import RECATALOG, RETIE
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import CATALOG_STALE_NAME, Job, Needs
 
 CATALOG_STALE = Code(CATALOG_STALE_NAME, "the model has changed since it was cataloged", RECATALOG)
@@ -24,6 +25,7 @@ TIE_DECLARED = Code(
     "They would train apart, and reloading may drop one. With PEFT's modules_to_save pass ensure_weight_tying=True; "
     "otherwise call model.tie_weights(), or set config.tie_word_embeddings = False if they should differ.",
 )
+_TIES = "ties"
 
 
 def _changes(job: Job) -> Iterator[Fault]:
@@ -31,7 +33,9 @@ def _changes(job: Job) -> Iterator[Fault]:
         yield CATALOG_STALE.fault(change.name, detail=change.what)
 
 
-def _cataloged_ties(job: Job) -> Iterator[Fault]:
+def _cataloged_ties(job: Job) -> Iterator[Fault | Checked]:
+    if job.catalog.ties:
+        yield Checked(_TIES)
     for tie in job.catalog.ties:
         refs = [job.live.parameters[name] for name in tie if name in job.live.parameters]
         if job.live.splits_tie(refs):
@@ -40,9 +44,10 @@ def _cataloged_ties(job: Job) -> Iterator[Fault]:
             yield TIE_BROKEN.fault(*tie)
 
 
-def _declared_ties(job: Job) -> Iterator[Fault]:
+def _declared_ties(job: Job) -> Iterator[Fault | Checked]:
     first_names = {id(ref.tensor): name for name, ref in reversed(job.live.parameters.items())}
     for tie in transformers_internals.declared_ties(job.live):
+        yield Checked(_TIES)
         source = first_names.get(id(tie.source))
         target = first_names.get(id(tie.target))
         if source is None or target is None or source == target:

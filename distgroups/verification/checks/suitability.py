@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from distgroups.backends.optimizers.suitability import find_unsuited
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked
 from distgroups.verification.job import Job, Needs
 
 OPTIMIZER_UNSUITED = Code(
@@ -15,7 +16,10 @@ OPTIMIZER_UNSUITED = Code(
 )
 
 
-def _unsuited(job: Job) -> Iterator[Fault]:
+def _unsuited(job: Job) -> Iterator[Fault | Checked]:
+    is_sharded = Needs.VALUES in job.has and not all(piece.region.is_whole for piece in job.pieces.values())
+    if is_sharded or any(optimizer.steps_flat_tensors for optimizer in job.optimizers):
+        yield Checked("the optimizer's fitness for shards")
     for optimizer in job.optimizers:
         for unsuited in find_unsuited(job.live, optimizer, job.named_params(optimizer)):
             yield OPTIMIZER_UNSUITED.fault(unsuited.name, detail=unsuited.why)

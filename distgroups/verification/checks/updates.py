@@ -10,6 +10,7 @@ from distgroups.backends.hooks.training_events import Action, engine_scales_loss
 from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.checks.shares import on_all_ranks_check
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import (
     FIRST_STEPS,
@@ -86,6 +87,7 @@ LR_NEVER_RISES = Code(
     severity="warning",
     case="start",
 )
+_UPDATES = "updates"
 _STEPS_AT_REST = 8
 
 
@@ -134,12 +136,18 @@ def _without_gradients(job: Job) -> list[str]:
     return list(job.training.trained) if _finds_no_gradients(job) else []
 
 
-def _at_rest(job: Job) -> list[str]:
+def _at_rest(job: Job) -> Iterator[str | Checked | NotChecked]:
     history = job.training.history
     movement = history.movement
     has_gradients = movement.steps_without_gradients == 0
     is_explained = _finds_no_gradients(job) or (has_gradients and movement.rate_is_rising) or not history.is_alone
-    return list(job.training.trained) if movement.steps_at_rest >= _STEPS_AT_REST and not is_explained else []
+    is_at_rest = movement.steps_at_rest >= _STEPS_AT_REST and not is_explained
+    if is_at_rest:
+        yield from job.training.trained
+    if is_at_rest or (movement.moved and not movement.steps_at_rest):
+        yield Checked(_UPDATES)
+    elif job.training.trained:
+        yield NotChecked(_UPDATES, "no weight has been seen to learn")
 
 
 def _never_stepped(job: Job) -> Iterator[Fault]:

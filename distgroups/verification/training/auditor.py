@@ -31,12 +31,15 @@ from distgroups.ranks.hashes import replicas_key
 from distgroups.ranks.sets import rank_set
 from distgroups.sharding.layout import Layout
 from distgroups.verification import comparison
-from distgroups.verification.check import Check, Code, When
+from distgroups.verification.check import Check, Code
 from distgroups.verification.checks.agreement import ARGUMENTS_DIFFER
 from distgroups.verification.checks.updates import NEVER_STEPPED
+from distgroups.verification.comparison import Outcome
+from distgroups.verification.coverage import NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.causes import with_cause
 from distgroups.verification.training.history import History
+from distgroups.verification.training.ledger import Ledger
 from distgroups.verification.training.looking import take_look
 from distgroups.verification.training.peers import Peers, find_peers
 from distgroups.verification.training.recorder import Recorder
@@ -78,15 +81,13 @@ class Auditor:
         """`name` is the same on every rank, and no other auditor's."""
         self._name = name
         self.findings: dict[tuple[str, str], Finding] = {}  # the first of each kind
-        self.checks_run: set[Check[Any]] = set()
+        self.ledger = Ledger(checks)
         self.latest_job: Job | None = None  # only while the client is told of the look
         self.board = Board()
         self._client = client
         self._checks = checks
         self.ignored = ignored
         self.layout = layout
-        self._never_checked: dict[str, list[str]] = {}  # what every look at an optimizer had to leave out
-        self._failures: dict[str, None] = {}
         self._found_before_step: dict[str, set[tuple[str, str]]] = {}  # by `History.key`
         self._patches = Patches()
         self.hooks = QuietHooks(
@@ -102,14 +103,13 @@ class Auditor:
 
     @property
     def not_checked(self) -> list[str]:
-        left_out = [what for its_list in self._never_checked.values() for what in its_list]
+        left_out = self.ledger.not_checked
         if self.board.abandoned:
             left_out.append("agreement between ranks at some steps (they did not all take them)")
-        return list(dict.fromkeys([*self._failures, *left_out]))
+        return left_out
 
     def cannot_check(self, what: str) -> None:
-        if len(self._failures) < 16:
-            self._failures[what] = None
+        self.ledger.cannot_check(what)
 
     def stepped(self, history: History) -> None:
         for kind in self._found_before_step.pop(history.key, ()):
@@ -119,12 +119,14 @@ class Auditor:
     def collect(self, patience: float = 0.0) -> None:
         """Learn the outcomes of earlier looks."""
         for reply in self.board.collect(patience):
-            self._learn(report_from(reply))
+            self.ledger.complete_round(reply["round"], reply["compared"])
+            self._learn(report_from(reply["report"]))
 
     def wait_for_ranks(self, world_size: int, patience: float) -> None:
         """Wait up to `patience` seconds for all ranks to call this."""
         everyone = list(range(world_size))
-        self.board.post(f"{self._name}/end", everyone, None, {}, _as_json(lambda summaries, fetch: Report()))
+        name = f"{self._name}/end"
+        self.board.post(name, everyone, None, {}, _as_json(name, lambda summaries, fetch: Outcome(Report(), [])))
         self.collect(patience)
 
     def look(self, history: History) -> None:
@@ -145,21 +147,23 @@ class Auditor:
         peers = find_peers(LiveModel(expected.model))
         job = self._open_job(expected, history, peers)
         observed = comparison.observe(self._checks, job, goes_on_after_errors=True)
-        self._note_coverage(history, job, observed.not_checked)
+        unspoken = [NotChecked(code, "ignored") for code in job.ignored - self.ignored]
+        observed = observed._replace(not_checked=[one for one in observed.not_checked if one not in unspoken])
 
         summary, values = comparison.pack(self._checks, observed)
         compare = functools.partial(
             self._compare, expected, job.ignored, history.step, self._lines(expected, job, history)
         )
-        alone = compare({this_rank(): summary}, values.get)
+        alone = compare({this_rank(): summary}, values.get).report
         if history.step == 0:
             news = {finding.kind for finding in alone.findings} - self.findings.keys()
             self._found_before_step[history.key] = news & {(NEVER_STEPPED.name, NEVER_STEPPED.severity)}
         # Without a wrapper, the ranks can still be compared in how they shuffle and whether they share gradients.
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
-        if len(members) > 1:
-            name = self._round_name(history, peers, members)
-            self.board.post(name, sorted(members), summary, values, _as_json(compare))
+        name = self._round_name(history, peers, members) if len(members) > 1 else None
+        self.ledger.add_look(history, observed, len(peers.ranks), name)
+        if name is not None:
+            self.board.post(name, sorted(members), summary, values, _as_json(name, compare))
             has_news = any(finding.kind not in self.findings for finding in alone.findings)
             self.collect(_NEWS_PATIENCE if has_news else 0.0)
         self._learn(alone)
@@ -174,14 +178,6 @@ class Auditor:
             job.add_training(take_look(job, history, self.recorder, peers))
             self.latest_job = job
         return job
-
-    def _note_coverage(self, history: History, job: Job, not_checked: list[str]) -> None:
-        run = (check for check in self._checks if comparison.applies(check, job))
-        self.checks_run.update(check for check in run if check.when is not When.RANKS_DIFFER or Needs.PEERS in job.has)
-        unspoken = {f"{code} (ignored)" for code in job.ignored - self.ignored}
-        left_out = [what for what in not_checked if what not in unspoken]
-        earlier = self._never_checked.get(history.key, left_out)
-        self._never_checked[history.key] = [what for what in earlier if what in left_out]
 
     def _lines(self, expected: Expectation, job: Job, history: History) -> dict[Action, Line]:
         lines = dict(self.recorder.lines)
@@ -201,9 +197,10 @@ class Auditor:
         lines: Mapping[Action, Line],
         summaries: dict[int, Any],
         fetch: Callable[[str], Any],
-    ) -> Report:
-        report = comparison.compare_packed(self._checks, ignored, expected.reworded, summaries, fetch)
-        return dataclasses.replace(report, findings=tuple(with_cause(one, step, lines) for one in report.findings))
+    ) -> Outcome:
+        report, compared = comparison.compare_packed(self._checks, ignored, expected.reworded, summaries, fetch)
+        findings = tuple(with_cause(one, step, lines) for one in report.findings)
+        return Outcome(dataclasses.replace(report, findings=findings), compared)
 
     def _round_name(self, history: History, peers: Peers, members: frozenset[int]) -> str:
         """Ranks that have taken different numbers of steps, as after DDP's `join`, still agree on the clock."""
@@ -220,8 +217,12 @@ class Auditor:
                 self._client.found(finding)
 
 
-def _as_json(compare: Callable[..., Report]) -> Reducer:
-    return lambda summaries, fetch: dataclasses.asdict(compare(summaries, fetch))
+def _as_json(round_name: str, compare: Callable[..., Outcome]) -> Reducer:
+    def reduce(summaries: dict[int, Any], fetch: Callable[[str], Any]) -> dict[str, Any]:
+        report, compared = compare(summaries, fetch)
+        return {"round": round_name, "report": dataclasses.asdict(report), "compared": compared}
+
+    return reduce
 
 
 def _describe_failure(error: Exception) -> str:

@@ -35,6 +35,7 @@ class BackwardPass:
 class StepUse(NamedTuple):
     """The backward passes between one step of an optimizer and the next."""
 
+    used: int  # how many were seen to write the gradients that the step used
     discarded: list[BackwardPass]  # only those from a call site that also gave the step its gradients
     # For some tensors, whether the passes added to what the previous step had used. Booleans on the device.
     reused: list[torch.Tensor]
@@ -92,6 +93,7 @@ class GradientUse:
         used_sites = {one.call_site for one in self._open if key in one.holders}
         leftovers = self._leftovers.pop(key, _Leftovers({}))
         return StepUse(
+            used=sum(key in one.holders for one in self._open),
             discarded=[one for one in self.discarded if one.call_site in used_sites],
             reused=[is_there for position, is_there in leftovers.still_there.items() if position in leftovers.added_to],
         )
