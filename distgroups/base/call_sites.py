@@ -7,7 +7,8 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -46,9 +47,19 @@ def package_of(frame: FrameType) -> str:
 
 def user_lines() -> tuple[Line, ...]:
     """The user's part of the stack, innermost first. A program that is itself an installed package counts as theirs."""
+    return _users_part((frame, frame.f_lineno) for frame in frames())
+
+
+def line_of_exception(exception: BaseException) -> Line | None:
+    """The innermost of the user's lines that it passed through."""
+    outermost_first = list(traceback.walk_tb(exception.__traceback__))
+    return next(iter(_users_part(reversed(outermost_first))), None)
+
+
+def _users_part(stack: Iterable[tuple[FrameType, int]]) -> tuple[Line, ...]:
     lines = [
-        Line(frame.f_code.co_filename, frame.f_lineno)
-        for frame in frames()
+        Line(frame.f_code.co_filename, number)
+        for frame, number in stack
         if package_of(frame) not in (*_FRAMEWORKS, *sys.stdlib_module_names)
     ]
     own_lines = [line for line in lines if not _is_installed(line.file)]

@@ -25,6 +25,10 @@ _MODEL = "A transformers model id or folder, or package.module:function returnin
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 Recipe = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML or JSON recipe file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, with nothing folded.")]
+Reports = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Write a report: .html, .md, or else JSON. Repeatable.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
 Checkpoint = Annotated[str, typer.Argument(help="A folder, an index or a .safetensors file, as a path or a URL.")]
 
 
@@ -56,7 +60,8 @@ def rehearse(
 @app.command(context_settings={"allow_interspersed_args": False})
 def watch(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The command that starts the job.")],
-    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the findings there, as JSON.")] = None,
+    report: Reports = None,
+    strict: Strict = False,
     steps: Annotated[int | None, typer.Option(min=1, help="End the job after this many optimizer steps.")] = None,
     every: Annotated[int, typer.Option(min=1, help="Steps between looks, after the first ten.")] = 100,
     stop: Annotated[bool, typer.Option("--stop", help="End the job at the first error.")] = False,
@@ -67,7 +72,7 @@ def watch(
     from distgroups.watching.settings import Settings
 
     settings = Settings(every=every, steps=steps, stop=stop, ignore=tuple(ignore or ()))
-    raise typer.Exit(run_watched(command, settings, report))
+    raise typer.Exit(run_watched(command, settings, report or (), strict))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -84,13 +89,15 @@ def compare(
     steps: Annotated[
         int | None, typer.Option(min=1, help="Optimizer steps to run. Default: 3, or as many as the record has.")
     ] = None,
-    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the findings there, as JSON.")] = None,
+    report: Reports = None,
+    strict: Strict = False,
     ignore: Annotated[list[str] | None, typer.Option(metavar="CODE", help="Leave a code out. Repeatable.")] = None,
 ) -> None:
     """Check that a training job computes what one process would."""
     from distgroups.comparing.command import Request, run_comparison
 
-    request = Request(command, against, resumed, record, against_record, steps, report, frozenset(ignore or ()))
+    ignored = frozenset(ignore or ())
+    request = Request(command, against, resumed, record, against_record, steps, report or (), ignored, strict)
     raise typer.Exit(run_comparison(request))
 
 

@@ -129,6 +129,9 @@
       remedy: >-
         Load both, as `dg.load` does. With `torch.distributed.checkpoint`, use `get_optimizer_state_dict` and
         `set_optimizer_state_dict`.
+    job-failed:
+      cause: The job raised an exception, exited with a status other than 0, or was killed. Later steps were not checked.
+      remedy: Read the job's own output. An earlier finding may be the cause.
     nothing-watched:
       cause: No optimizer step was seen, so nothing was checked.
       remedy: >-

@@ -9,7 +9,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,12 +33,14 @@ from distgroups.comparing.settings import (
     read_json,
     write_json,
 )
+from distgroups.reporting.files import ReportFiles, checked_paths
+from distgroups.reporting.outcome import Ending, Outcome
+from distgroups.watching.command import finish
+from distgroups.watching.ending import ENDING_SIGNALS
 from distgroups.watching.launcher import POLL_SECONDS, launched
-from distgroups.watching.status import start_report, write_whole
 
 _USUAL_STEPS = 3
 _WIDTH = 100
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # What launchers tell a rank, for a job of one. A port of 0 is any free one.
 _ON_ONE_RANK = {
     **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"], "1"),
@@ -65,8 +66,9 @@ class Request(NamedTuple):
     record: Path | None = None
     against_record: Path | None = None
     steps: int | None = None
-    report: Path | None = None
+    reports: Sequence[Path] = ()
     ignored: frozenset[str] = frozenset()
+    strict: bool = False
 
 
 def run_comparison(request: Request) -> int:
@@ -75,12 +77,10 @@ def run_comparison(request: Request) -> int:
     other = _split(request.against if request.resumed is None else request.resumed)
     kept = None if request.against_record is None else record_file.read(request.against_record)
     steps = _steps(request, kept)
-    if request.report is not None:
-        start_report(request.report, _unfinished())
+    files = ReportFiles()
+    files.add(checked_paths(request.reports), Outcome("compare", request.command, Ending.RUNNING, _unfinished()))
     _say(_plan(request, other, steps))
-    # Beside the report, ranks on other machines may be able to reach it.
-    beside = None if request.report is None else request.report.absolute().parent
-    with tempfile.TemporaryDirectory(prefix=".distgroups-compare-", dir=beside, ignore_cleanup_errors=True) as folder:
+    with files.folder_beside(".distgroups-compare-") as folder:
         comparison = Comparison(_Launches(request.command, other), Path(folder), steps, request.ignored)
         try:
             verdict = _compare(request, comparison, kept)
@@ -88,9 +88,7 @@ def run_comparison(request: Request) -> int:
             verdict = not_compared(error)
     findings = (replace(one, line=one.line and shown(one.line)) for one in verdict.report.findings)
     _say(f"\ndistgroups compare: summary\n\n{replace(verdict, report=Report(tuple(findings), verdict.report.skipped))}")
-    if request.report is not None:
-        write_whole(request.report, verdict.report.to_json().encode())
-    return 0 if verdict.report.ok else 1
+    return finish(Outcome("compare", request.command, Ending.STOPPED, verdict.report, request.strict), files)
 
 
 def _compare(request: Request, comparison: Comparison, kept: Record | None) -> Verdict:
@@ -123,13 +121,9 @@ def _check(request: Request) -> None:
     if request.record is not None:
         _require_place_for_record(request.record)
     records = [path.resolve() for path in (request.record, request.against_record) if path is not None]
-    if request.report is not None and request.report.resolve() in records:
-        raise ConfigError(f"The report would replace the record {request.report}. Give it another name.")
-    if request.report is not None and request.report.is_file():
-        with request.report.open("rb") as file:
-            head = b"".join(file.read(32).split())
-        if head and not head.startswith(b'{"ok":'):
-            raise ConfigError(f"--report replaces only a report, and {request.report} is none. Give another name.")
+    for report in request.reports:
+        if report.resolve() in records:
+            raise ConfigError(f"The report would replace the record {report}. Give it another name.")
 
 
 def _require_place_for_record(path: Path) -> None:
@@ -229,7 +223,7 @@ def _run(
             if job.returncode is None and folder.cut_off.exists():
                 _kill_with_descendants(job.pid)
     for number in relay.received:
-        if number in _ENDING_SIGNALS:
+        if number in ENDING_SIGNALS:
             raise SystemExit(128 + number)
     return 0 if folder.cut_off.exists() else job.returncode
 

@@ -6,49 +6,62 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from distgroups.reporting.files import ReportFiles, checked_paths
+from distgroups.reporting.outcome import Ending, Outcome
+from distgroups.watching.ending import ENDING_SIGNALS, Exit
 from distgroups.watching.launcher import POLL_SECONDS, launched
 from distgroups.watching.settings import VARIABLE, Settings
 from distgroups.watching.signals import Relay
-from distgroups.watching.status import STATUS_JSON, Status, report_of, start_report, summary_of, write_whole
+from distgroups.watching.status import STATUS_JSON, Status, ending_of, outcome_of
+from distgroups.watching.summary import summary_of
 
 _GRACE_SECONDS = 60.0  # for the rest of a job to follow a rank that has ended it
 
 
-def run_watched(command: Sequence[str], settings: Settings, report_path: Path | None) -> int:
+def run_watched(command: Sequence[str], settings: Settings, reports: Sequence[Path], strict: bool) -> int:
     """Returns the exit status."""
     if settings.ignore:
         from distgroups.verification import ignored_codes  # which imports torch
 
         ignored_codes(settings.ignore)
-    if report_path is not None:
-        start_report(report_path)
-    # Beside the report, ranks on other machines may be able to reach it.
-    beside = None if report_path is None else report_path.absolute().parent
-    with tempfile.TemporaryDirectory(prefix=".distgroups-watch-", dir=beside, ignore_cleanup_errors=True) as folder:
-        follower = _Follower(Path(folder), report_path)
+
+    def outcome_so_far(statuses: Sequence[Status]) -> Outcome:
+        return outcome_of(statuses, command, Ending.RUNNING, strict=strict)
+
+    files = ReportFiles()
+    files.add(checked_paths(reports), outcome_so_far([]))
+    with files.folder_beside(".distgroups-watch-") as folder:
+        follower = _Follower(Path(folder), lambda statuses: files.update(outcome_so_far(statuses)))
         environment = {**os.environ, VARIABLE: settings._replace(folder=folder).to_json()}
         with launched(command, environment) as (job, relay):
             follower.follow(job, relay)
 
-    statuses = follower.statuses
-    print(f"\n{summary_of(statuses)}", file=sys.stderr)
-    was_ended = any(one.has_ended_job for one in statuses) and not any(one.has_raised_while_ending for one in statuses)
-    if job.returncode != 0 and not was_ended:
-        return job.returncode if job.returncode > 0 else 128 - job.returncode
-    return 0 if report_of(statuses).ok else 1
+    ended = Exit(job.returncode, was_signalled=any(number in ENDING_SIGNALS for number in relay.received))
+    outcome = outcome_of(follower.statuses, command, ending_of(follower.statuses, ended), ended, strict)
+    print(f"\n{summary_of(outcome)}", file=sys.stderr)
+    return finish(outcome, files, outcome.exit_status or 0)
+
+
+def finish(outcome: Outcome, files: ReportFiles, jobs_status: int = 0) -> int:
+    """Write the reports for the last time, and return the command's exit status."""
+    are_written = files.update(outcome)
+    if jobs_status != 0:
+        return jobs_status
+    if not outcome.passes:
+        return 1
+    return 0 if are_written else 2
 
 
 class _Follower:
-    """Reads the processes' statuses while the job runs, and keeps the report file up to date."""
+    """Reads the processes' statuses while the job runs, and calls `on_change` with them."""
 
-    def __init__(self, folder: Path, report_path: Path | None) -> None:
+    def __init__(self, folder: Path, on_change: Callable[[list[Status]], None]) -> None:
         self._folder = folder
-        self._report_path = report_path
+        self._on_change = on_change
         self._by_file: dict[Path, Status] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
 
@@ -73,8 +86,8 @@ class _Follower:
         """A full or failing disk must not take the job down with this process."""
         with contextlib.suppress(OSError):
             changed = [path for path in self._folder.glob("[!.]*") if self._read_if_changed(path)]
-            if changed and self._report_path is not None:
-                write_whole(self._report_path, report_of(self.statuses).to_json().encode())
+            if changed:
+                self._on_change(self.statuses)
 
     def _read_if_changed(self, path: Path) -> bool:
         stat = path.stat()

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from distgroups.base.text import fold
 from distgroups.integrations.accelerator import launcher_flag
+from distgroups.reporting.outcome import GroupStatus, OptimizerStatus, name_backends
 from distgroups.verification.job import Job
 from distgroups.verification.training.history import host_number
-from distgroups.watching.status import GroupStatus, OptimizerStatus, name_backends
 
 
 class _Launched(NamedTuple):

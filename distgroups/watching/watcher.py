@@ -8,6 +8,7 @@ import itertools
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,9 @@ from distgroups.base.report import Finding, Report
 from distgroups.planning import Plan
 from distgroups.ranks import board
 from distgroups.ranks.collectives import this_rank
+from distgroups.reporting.files import ReportFiles, checked_paths, write_whole
+from distgroups.reporting.outcome import Ending, OptimizerStatus, Outcome
+from distgroups.reporting.versions import loaded_versions
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.verification import ignored_codes
 from distgroups.verification.checks import CHECKS
@@ -31,18 +35,12 @@ from distgroups.verification.coverage import NotChecked
 from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import History
 from distgroups.watching.description import backends_not_run, describe_optimizer
+from distgroups.watching.ending import Crash, crash_of, uncaught_exception
 from distgroups.watching.expectations import Expectations
 from distgroups.watching.models import all_modules, remember_modules_before_freezing
 from distgroups.watching.settings import VARIABLE, Settings
-from distgroups.watching.status import (
-    STATUS_JSON,
-    OptimizerStatus,
-    Status,
-    report_of,
-    start_report,
-    summary_of,
-    write_whole,
-)
+from distgroups.watching.status import STATUS_JSON, Status, outcome_of
+from distgroups.watching.summary import summary_of
 
 _ENDING_PATIENCE = 20.0  # seconds that a rank waits for the others, before it ends the job without them
 _ONLY_BY_COMPARING = NotChecked(
@@ -59,7 +57,7 @@ def watch(
     steps: int | None = None,
     stop: bool = False,
     ignore: str | Iterable[str] = (),
-    report: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     layout: Layout | None = None,
 ) -> Watcher:
     """Audit the training that this process goes on to do, as ``distgroups watch`` does. It is not collective.
@@ -76,7 +74,7 @@ def watch(
         steps: End the process, with status 0, after this many optimizer steps.
         stop: End the process, with status 1, at the first error.
         ignore: A finding's code, or several, to leave out.
-        report: A file that rank 0 keeps the report's JSON in.
+        report: A file, or several, that rank 0 keeps the report in: `.html`, `.md`, or else JSON.
         layout: Tensors that rightly differ by rank although a wrapper manages them.
 
     Example:
@@ -94,11 +92,12 @@ def watch(
     require_counts(every=every, steps=1 if steps is None else steps)
     ignored = ignored_codes(ignore)
     layout = resolve_layout(layout)
+    report_paths = checked_paths(report)
     if _current is None:
         is_under_command = VARIABLE in os.environ
         asked = Settings.from_json(os.environ[VARIABLE]) if is_under_command else Settings(every, steps, stop)
         _current = Watcher(asked, existing_modules=all_modules())
-    _current.amend(plan, ignored, layout, None if report is None else Path(report).expanduser().absolute())
+    _current.amend(plan, ignored, layout, report_paths)
     return _current
 
 
@@ -117,10 +116,11 @@ class Watcher:
     def __init__(self, settings: Settings, existing_modules: Iterable[Any]) -> None:
         self._settings = settings
         self._name = f"watcher {next(_watcher_numbers)}"
-        self._report_path: Path | None = None
+        self._files = ReportFiles()
         self._optimizers: dict[str, OptimizerStatus] = {}
-        self._has_ended_job = False
-        self._has_raised_while_ending = False
+        self._ending = Ending.RUNNING
+        self._crash: Crash | None = None
+        self._earlier_exception = uncaught_exception()
         self._waits_for_others = settings.stop
         self._is_closed = False
         self._rank, self._world_size = 0, 1  # remembered, since a script destroys its process group before it exits
@@ -131,26 +131,26 @@ class Watcher:
         self.auditor = Auditor(self, self._name, CHECKS, settings.every, frozenset(settings.ignore), Layout())
         ties.listen(self.auditor.hooks)
         remember_modules_before_freezing(self.auditor.hooks)
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Watcher:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        if self._settings.folder is None and not self._is_closed:  # under the command, the script may yet recover
+            self._note_crash(exception)
         self.close()
 
     @property
     def report(self) -> Report:
-        return report_of([self._status()])
+        return self._outcome().report
 
-    def amend(self, plan: Plan | None, ignored: frozenset[str], layout: Layout, report_path: Path | None) -> None:
+    def amend(self, plan: Plan | None, ignored: frozenset[str], layout: Layout, report_paths: list[Path]) -> None:
         self._expectations.given_plan = plan or self._expectations.given_plan
-        self._report_path = report_path or self._report_path
         self.auditor.ignored |= ignored
         if layout != Layout():
             self.auditor.layout = layout
-        if report_path is not None:
-            start_report(report_path)
+        self._files.add(report_paths, self._outcome())
 
     def close(self) -> None:
         global _current
@@ -158,11 +158,15 @@ class Watcher:
             return
         self._is_closed = True
         _current = None
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
+        if self._crash is None and (self._ending is not Ending.RUNNING or sys.exc_info()[1] is not None):
+            atexit.register(self._publish_late_crash)
+        if self._ending is Ending.RUNNING:
+            self._ending = Ending.FINISHED
         self.auditor.close()
         self._publish()
         if self._settings.folder is None and self._rank == 0:
-            print(f"\n{summary_of([self._status()])}", file=sys.stderr, flush=True)
+            print(f"\n{summary_of(self._outcome())}", file=sys.stderr, flush=True)
 
     # What the auditor calls.
 
@@ -200,15 +204,27 @@ class Watcher:
         """A rank that left at once could cut off a collective that another has yet to finish."""
         if dist.is_initialized() and self._world_size > 1:
             self.auditor.wait_for_ranks(self._world_size, _ENDING_PATIENCE)
-        self._has_ended_job = True
+        self._ending = Ending.STOPPED if exit_status == 0 else Ending.ABORTED
         self.close()
-        atexit.register(self._note_exception)
         raise SystemExit(exit_status)
 
-    def _note_exception(self) -> None:
-        """The script's own clean-up may fail, as a last save can. Python keeps an uncaught exception here."""
-        self._has_raised_while_ending = hasattr(sys, "last_value")
-        self._publish()
+    def _note_crash(self, exception: BaseException | None) -> None:
+        self._crash = None if exception is self._earlier_exception else crash_of(exception)
+        if self._crash is not None:
+            self._ending = Ending.INTERRUPTED if self._crash.is_interrupt else Ending.FAILED
+
+    def _close_at_exit(self) -> None:
+        self._note_crash(uncaught_exception())
+        self.close()
+
+    def _publish_late_crash(self) -> None:
+        """The script's clean-up may fail once the job is ended, as a last save can. Or it closed us in a `finally`."""
+        self._note_crash(uncaught_exception())
+        if self._crash is not None:
+            self._publish()
+
+    def _outcome(self) -> Outcome:
+        return outcome_of([self._status()], sys.orig_argv, self._ending)
 
     def _status(self) -> Status:
         not_checked = backends_not_run(self._optimizers.values()) + self.auditor.not_checked
@@ -224,8 +240,11 @@ class Watcher:
             checked=tuple(self.auditor.ledger.checked),
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,
-            has_ended_job=self._has_ended_job,
-            has_raised_while_ending=self._has_raised_while_ending,
+            curves=(),
+            versions=loaded_versions(),
+            ending=self._ending,
+            crash=self._crash,
+            time=time.time(),
         )
 
     def _publish(self) -> None:
@@ -234,5 +253,5 @@ class Watcher:
             if self._settings.folder is not None:
                 path = Path(self._settings.folder, f"{socket.gethostname()}-{os.getpid()}")
                 write_whole(path, STATUS_JSON.dump_json(self._status()))
-            if self._report_path is not None and self._rank == 0:
-                write_whole(self._report_path, self.report.to_json().encode())
+        if self._files.paths and self._rank == 0:
+            self._files.update(self._outcome())

@@ -4,9 +4,10 @@ from distgroups.cli.explaining import read_families
 from distgroups.comparing import judging
 from distgroups.config.checks.codes import ConfigCode
 from distgroups.verification.verifier import CODES
+from distgroups.watching.ending import JOB_FAILED
 from distgroups.watching.status import NOTHING_WATCHED
 
-EVERY_CODE = sorted({*CODES, *judging.CODES, NOTHING_WATCHED, *(code.value for code in ConfigCode)})
+EVERY_CODE = sorted({*CODES, *judging.CODES, JOB_FAILED, NOTHING_WATCHED, *(code.value for code in ConfigCode)})
 
 
 def test_every_code_is_explained_once_and_no_other():

@@ -163,17 +163,20 @@ def test_each_node_has_its_own_command_and_all_learn_the_findings(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 1), ("os.kill(os.getpid(), 9)", 128 + signal.SIGKILL)])
-def test_the_report_is_whole_however_the_job_ends(ending, status, tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "status", "codes"),
+    [("os._exit(0)", 1, []), ("os.kill(os.getpid(), 9)", 128 + signal.SIGKILL, ["job-failed"])],
+)
+def test_the_report_is_whole_however_the_job_ends(ending, status, codes, tmp_path):
     watched = watch(tmp_path, "python", script(tmp_path, f"{TRAINING}\nfor _ in range(3): step(False)\n{ending}"))
-    assert (watched.status, watched.codes) == (status, ["gradients-reused"]), watched.output
+    assert (watched.status, watched.codes) == (status, ["gradients-reused", *codes]), watched.output
 
 
 @pytest.mark.slow
 def test_a_last_save_that_fails_is_not_hidden_by_steps(tmp_path):
     failing = f"{TRAINING}\ntry:\n    while True: step()\nfinally:\n    open('/', 'w')"
     watched = watch(tmp_path, "python", script(tmp_path, failing), options=["--steps", 12])
-    assert (watched.status, watched.codes) == (1, []), watched.output
+    assert (watched.status, watched.codes) == (1, ["job-failed"]), watched.output
     assert "12 steps of SGD, last checked at step 10" in watched.output
 
 

@@ -1,0 +1,75 @@
+"""How a watched job ended, and the finding that says so if it failed."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import traceback
+from dataclasses import dataclass
+
+from distgroups.base.call_sites import Line, line_of_exception, shown
+from distgroups.base.report import Finding
+from distgroups.reporting.redaction import without_secrets
+
+JOB_FAILED = "job-failed"
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_MOST_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The exception that ended one process's training."""
+
+    error: str  # its class, and the beginning of its message
+    line: Line | None
+    is_interrupt: bool
+
+
+@dataclass(frozen=True)
+class Exit:
+    """What the command saw of the job's end."""
+
+    returncode: int  # as `subprocess` has it: negative for a signal
+    was_signalled: bool  # the command itself was told to end
+
+    @property
+    def status(self) -> int:
+        """As a shell has it."""
+        return self.returncode if self.returncode >= 0 else 128 - self.returncode
+
+    def __str__(self) -> str:
+        if self.returncode >= 0:
+            return f"It exited with status {self.returncode}."
+        return f"It was ended by signal {-self.returncode} ({signal.strsignal(-self.returncode)})."
+
+
+def uncaught_exception() -> BaseException | None:
+    """While Python exits, the exception that ended the script. A prompt or a test runner leaves others here."""
+    return getattr(sys, "last_value", None)
+
+
+def crash_of(exception: BaseException | None) -> Crash | None:
+    """None for what is only a way to leave, such as ``sys.exit(0)`` or a skipped test."""
+    is_failing_exit = isinstance(exception, SystemExit) and exception.code not in (0, None)
+    if exception is None or not (is_failing_exit or isinstance(exception, Exception | KeyboardInterrupt)):
+        return None
+    said = "".join(traceback.format_exception_only(exception)).strip()
+    error = without_secrets(said.splitlines()[0])[:_MOST_CHARACTERS]
+    return Crash(error, line_of_exception(exception), isinstance(exception, KeyboardInterrupt))
+
+
+def failed_by_crash(crash: Crash, rank: int, steps: int) -> Finding:
+    when = f"after step {steps}" if steps else "before its first step"
+    message = f"the job failed {when}, on rank {rank}.\n{crash.error}"
+    if crash.line is not None:
+        message += f"\nIt was raised at {shown(crash.line)}" + (f":\n  {crash.line.code}" if crash.line.code else ".")
+    return Finding(JOB_FAILED, "error", message, (), (rank,), steps, crash.line and str(crash.line))
+
+
+def failed_by_exit(ended: Exit, steps: int, is_exact: bool) -> Finding:
+    """A process that is killed has counted its steps only up to its last look."""
+    if is_exact:
+        when = f"after step {steps}" if steps else "before its first step"
+    else:
+        when = f"at step {steps} or later" if steps else "before any step was seen"
+    return Finding(JOB_FAILED, "error", f"the job failed {when}.\n{ended} Its own output may say why.", step=steps)
