@@ -9,11 +9,11 @@ from distgroups.base.errors import warn
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.manifest import Description
 from distgroups.checkpoint.format.names import CONFIG_FILES, staged_file
+from distgroups.checkpoint.format.tensor_files import Specs
 from distgroups.checkpoint.saving.file_writer import FileWriter
 from distgroups.checkpoint.saving.files import FilePlan, pack_files
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
 from distgroups.checkpoint.split.totals import Total
-from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.storage.progress import Progress
@@ -45,11 +45,11 @@ def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None
     """The source is read once. As in a save, nothing is switched before all of it has read back as it was written."""
     side_files = dict(conversion.files)
     configs = {name: _text_of(side_files.pop(name)) for name in CONFIG_FILES if name in side_files}
-    weights, state = _items(conversion.weights), _items(conversion.state)
+    weights, state = _specs(conversion.weights), _specs(conversion.state)
     plan = FilePlan(
         weights=weights,
         weight_files=pack_files(weights, max_file_bytes) or [{}],
-        optimizer_items=state,
+        optimizer_tensors=state,
         optimizer_files=pack_files(state, max_file_bytes),
         configs={} if conversion.description.trainable_only else configs,  # or from_pretrained would fill in the rest
     )
@@ -80,8 +80,8 @@ def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
     return Total(digest, any(one.has_nan for one in scans), any(one.has_inf for one in scans))
 
 
-def _items(tensors: Mapping[str, StoredTensor]) -> list[ShardedItem]:
-    return [ShardedItem(key, tensor.spec, None) for key, tensor in tensors.items()]
+def _specs(tensors: Mapping[str, StoredTensor]) -> Specs:
+    return {key: tensor.spec for key, tensor in tensors.items()}
 
 
 def _text_of(source: FileLocation | bytes) -> str:

@@ -43,6 +43,9 @@ class TensorSpec(NamedTuple):
         return self.numel * self.dtype.itemsize
 
 
+Specs = dict[str, TensorSpec]  # by key
+
+
 class Header(NamedTuple):
     """What a file holds, and where."""
 

@@ -11,9 +11,8 @@ from distgroups.backends.libraries.transformers_internals import Conversions, Ke
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import bullets, by_reason
 from distgroups.catalog import Buffer, Catalog, Entry
-from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec
 from distgroups.checkpoint.huggingface.keys import alias_finder
-from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.pieces import Shape
 from distgroups.sharding.tiles import Tiling, invert
@@ -23,7 +22,7 @@ from distgroups.sharding.tracing import UntraceableError
 class StoredWeights(NamedTuple):
     """What the weight files of a save hold."""
 
-    items: list[ShardedItem]  # only their keys and specs count
+    specs: Specs
     tilings: dict[str, Tiling]  # by name, for each tensor that is not stored as it is
 
 
@@ -85,7 +84,7 @@ def has_converted(names: Sequence[str], live: LiveModel) -> bool:
     return conversions is not None and any(key != name for name, key in conversions.original_keys(names).items())
 
 
-def plan_writing(catalog: Catalog, live: LiveModel, weights: Sequence[ShardedItem]) -> StoredWeights:
+def plan_writing(catalog: Catalog, live: LiveModel, weights: Specs) -> StoredWeights:
     """The tensors that `save_pretrained` would make of the weights."""
     conversions = Conversions.of(live)
     if conversions is None:
@@ -94,25 +93,25 @@ def plan_writing(catalog: Catalog, live: LiveModel, weights: Sequence[ShardedIte
             "Leave it out."
         )
     kept_aliases = {item.name: conversions.kept_alias(item.aliases) for item in _items(catalog)}
-    by_alias = {kept_aliases.get(item.key, item.key): item for item in weights}
-    shapes: dict[str, Shape] = {alias: item.spec.shape for alias, item in by_alias.items()}
+    names = {kept_aliases.get(name, name): name for name in weights}  # by the alias that is stored
+    shapes: dict[str, Shape] = {alias: weights[name].shape for alias, name in names.items()}
     try:
         stored = conversions.revert(shapes)
     except UntraceableError as error:
         raise _cannot_write(error.key, str(error)) from error
 
     inverses = invert(stored)
-    for alias, item in by_alias.items():
-        if alias not in inverses or sum(tile.target.numel for tile in inverses[alias].tiles) != item.spec.numel:
+    for alias, name in names.items():
+        if alias not in inverses or sum(tile.target.numel for tile in inverses[alias].tiles) != weights[name].numel:
             raise _cannot_write(alias, "its conversion does not keep each element once")
-    items = []
+    specs = {}
     for key, tiling in stored.items():
-        parts = [by_alias[alias] for alias in tiling.source_shapes]
-        if len({part.spec.dtype for part in parts}) > 1:
-            raise _cannot_write(parts[0].key, "it would be joined with a tensor of another dtype")
-        items.append(ShardedItem(key, TensorSpec(tiling.shape, parts[0].spec.dtype), None))
-    tilings = {item.key: inverses[alias] for alias, item in by_alias.items()}
-    return StoredWeights(items, {name: tiling for name, tiling in tilings.items() if not tiling.is_just(name)})
+        parts = [names[alias] for alias in tiling.source_shapes]
+        if len({weights[name].dtype for name in parts}) > 1:
+            raise _cannot_write(parts[0], "it would be joined with a tensor of another dtype")
+        specs[key] = TensorSpec(tiling.shape, weights[parts[0]].dtype)
+    tilings = {name: inverses[alias] for alias, name in names.items()}
+    return StoredWeights(specs, {name: tiling for name, tiling in tilings.items() if not tiling.is_just(name)})
 
 
 def shapes_by_alias(catalog: Catalog) -> dict[str, Shape]:

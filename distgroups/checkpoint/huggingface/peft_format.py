@@ -15,9 +15,8 @@ from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint.format import names
 from distgroups.checkpoint.split.agreement import WholeState
-from distgroups.checkpoint.state.inventory import weight_items
-from distgroups.checkpoint.state.items import ShardedItem
-from distgroups.checkpoint.state.job import State
+from distgroups.checkpoint.state.inventory import require_storable
+from distgroups.checkpoint.state.job import State, Weight
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.tiles import Tile, Tiling
@@ -34,7 +33,7 @@ _ADAPTER_SEGMENTS = (
 class PeftFiles(NamedTuple):
     """What a save writes for `PeftModel.from_pretrained`."""
 
-    items: list[ShardedItem]  # under PEFT's keys
+    weights: dict[str, Weight]  # under PEFT's keys
     names: dict[str, str]  # the model's name for each key
     config: str
 
@@ -50,7 +49,7 @@ def plan_peft_files(whole: WholeState, ranks: Ranks) -> PeftFiles | None:
             except (peft_internals.ComputedAdapterError, CheckpointError, TypeError) as error:
                 warn(f"{names.ADAPTER_WEIGHTS} is not written: {error}. distgroups.load reads the checkpoint.")
     keys, config = ranks.broadcast([keys, config])
-    return PeftFiles(_items_of(keys, whole.state), keys, config) if keys else None
+    return PeftFiles(_weights_of(keys, whole.state), keys, config) if keys else None
 
 
 def _adapter_of(whole: WholeState) -> tuple[dict[str, str], str]:
@@ -60,7 +59,7 @@ def _adapter_of(whole: WholeState) -> tuple[dict[str, str], str]:
         raise CheckpointError("no rank has the whole model. Load this checkpoint into a whole one, and save that")
     keys = peft_internals.adapter_keys(live, with_embeddings=True)
     config = json.dumps(peft_internals.adapter_config(live), indent=2, sort_keys=True)
-    _items_of(keys, whole.state)
+    _weights_of(keys, whole.state)
     in_adapter = set(keys.values())
     beyond = [entry.name for entry in whole.state.catalog if entry.trainable and in_adapter.isdisjoint(entry.aliases)]
     if keys and beyond:
@@ -71,12 +70,14 @@ def _adapter_of(whole: WholeState) -> tuple[dict[str, str], str]:
     return keys, config
 
 
-def _items_of(keys: Mapping[str, str], state: State) -> list[ShardedItem]:
+def _weights_of(keys: Mapping[str, str], state: State) -> dict[str, Weight]:
     by_alias = {ref.name: weight for weight in state.weights.values() for ref in weight.refs}
     unknown = [alias for alias in keys.values() if alias not in by_alias]
     if unknown:
         raise CheckpointError(f"{name_list(unknown)} are no dense tensors")
-    return list(weight_items({key: by_alias[alias] for key, alias in keys.items()}).values())
+    weights = {key: by_alias[alias] for key, alias in keys.items()}
+    require_storable(weights)
+    return weights
 
 
 def as_active_adapter(checkpoint: Checkpoint, catalog: Catalog, live: LiveModel) -> Checkpoint:

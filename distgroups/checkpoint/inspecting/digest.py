@@ -15,15 +15,14 @@ from distgroups.catalog import Catalog, changes
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.huggingface import peft_format
 from distgroups.checkpoint.huggingface.keys import match_keys
-from distgroups.checkpoint.split.agreement import agree
-from distgroups.checkpoint.split.totals import add_up, contributions_of
-from distgroups.checkpoint.state.items import owned_pieces
+from distgroups.checkpoint.split.agreement import agree, owned
+from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.job import describe_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
 from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.planning import Plan, catalog_of
 from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.checksum import ALGORITHMS, Algorithm, Scan
+from distgroups.sharding.checksum import ALGORITHMS, Algorithm
 from distgroups.sharding.layout import Layout, resolve_layout
 
 
@@ -66,14 +65,13 @@ def _digest_model(
         live = LiveModel(model)
         state = describe_tensors(catalog, live)
         changes.refuse(list(changes.of_buffers(catalog.buffers, live)))  # a checkpoint's digests go by the catalog
-    items = agree(state, layout, ranks, arguments=algorithm.version).weights
+    whole = agree(state, layout, ranks, arguments=algorithm.version)
     with ranks.fail_together(long_running=True):
-        pieces = owned_pieces(items, ranks)
-        sums = zip(pieces, algorithm.checksums(pieces.values()), strict=True)
-        scans = {key: Scan(checksum, has_nan=False, has_inf=False) for key, checksum in sums}
+        pieces = owned(whole.pieces(), ranks)
+        checksums = zip(pieces.items(), algorithm.checksums(pieces.values()), strict=True)
+        own = {key: Summand(piece.region.numel, checksum) for (key, piece), checksum in checksums}
     all_reduce = functools.partial(ranks.all_reduce_sum, model_device=live.accelerator_device())
-    totals = add_up(contributions_of(items, scans, ranks), algorithm, all_reduce)
-    return {item.key: total.digest for item, total in zip(items, totals, strict=True)}
+    return {key: total.digest for key, total in add_up(whole.agreement.weights, own, algorithm, all_reduce).items()}
 
 
 def _digest_checkpoint(catalog: Catalog, checkpoint: Checkpoint, algorithm: Algorithm) -> dict[str, str]:

@@ -11,7 +11,7 @@ from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.loading.casts import Cast, require_values_fit
 from distgroups.checkpoint.loading.plan import LoadPlan, ReadItem
-from distgroups.checkpoint.split.totals import Contribution, add_up
+from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.copies import Copy, differing_copies
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
@@ -37,10 +37,11 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
         )
 
     # From here on every rank has the same digests, and so comes to the same end.
-    contributions = [_contribution(read, sums, ranks) for read in plan.reads]
-    device = plan.destination.state.live.accelerator_device()
-    totals = add_up(contributions, algorithm, functools.partial(ranks.all_reduce_sum, model_device=device))
-    digests = {read.stored.key: total.digest for read, total in zip(plan.reads, totals, strict=True)}
+    counted = [read.stored for read in plan.reads if ranks.is_first_replica(read.replicas)]
+    own = {stored.key: Summand(stored.region.numel, sums.get(stored, 0)) for stored in counted}
+    all_reduce = functools.partial(ranks.all_reduce_sum, model_device=plan.destination.state.live.accelerator_device())
+    totals = add_up({read.stored.key: read.stored.spec for read in plan.reads}, own, algorithm, all_reduce)
+    digests = {key: total.digest for key, total in totals.items()}
     if check_digests:
         require_digests(digests, {read.stored.key: read.saved_digest for read in plan.reads}, title)
     _require_one_value_a_tie(plan, digests)
@@ -90,13 +91,6 @@ def _copies_read(plan: LoadPlan, sums: Mapping[StoredRegion, int]) -> list[Copy]
         return [Copy(one.key, None, checksum) for one, checksum in zip(wholes, checksums, strict=True)]
     reads = [read for read in plan.reads if read.stored in sums and read.stored.key not in local_keys]
     return [Copy(read.stored.key, read.replicas, sums[read.stored]) for read in reads]
-
-
-def _contribution(read: ReadItem, sums: Mapping[StoredRegion, int], ranks: Ranks) -> Contribution:
-    stored = read.stored
-    if not ranks.is_first_replica(read.replicas):
-        return Contribution(stored.key, stored.spec)
-    return Contribution(stored.key, stored.spec, sums.get(stored, 0), stored.region.numel)
 
 
 def _require_one_value_a_tie(plan: LoadPlan, digests: Mapping[str, str]) -> None:

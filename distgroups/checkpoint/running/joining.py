@@ -8,28 +8,28 @@ from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format.run_manifest import OPTIMIZER
-from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import Specs
 from distgroups.checkpoint.running.snapshot import RankPart, Snapshot
-from distgroups.checkpoint.saving.own_copies import digests_of, equal_shards
+from distgroups.checkpoint.saving.own_copies import digests_of
+from distgroups.checkpoint.split.agreement import owned
 from distgroups.checkpoint.split.records import join_records
-from distgroups.checkpoint.split.totals import Contribution, Total, add_up
+from distgroups.checkpoint.split.totals import Total, add_up, scan_pieces
 from distgroups.checkpoint.state.copies import Copy, hash_copies
 from distgroups.checkpoint.state.inventory import Records
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import agree_by_key, short_hash
-from distgroups.sharding.checksum import LATEST, scan
+from distgroups.sharding.checksum import LATEST
 
 
 class JoinedStep(NamedTuple):
-    """All but the last two are the same on every rank."""
+    """All but the last are the same on every rank."""
 
-    specs: dict[str, TensorSpec]  # of all that is stored in pieces, in the order that gives each tensor its number
+    specs: Specs  # of all that is stored in pieces, in the order that gives each tensor its number
     totals: dict[str, Total]
     records: dict[str, Records]  # by the prefix of each model
     objects: list[str]  # the names of all that any rank has
     alike: list[str]  # those whose state is the same on every rank
-    object_digests: dict[str, str]  # of the tensors in this rank's objects
-    equal_shards: set[str]  # of this rank's buffers, with their models' prefixes
+    own_digests: dict[str, str]  # of the tensors in this rank's objects and copies
 
 
 class _Hashes(NamedTuple):
@@ -40,39 +40,29 @@ class _Hashes(NamedTuple):
 
 def join_parts(snapshot: Snapshot, ranks: Ranks) -> JoinedStep:
     """Collective."""
-    part, pieces = snapshot.part, snapshot.part.pieces
+    part, is_on_one_disk = snapshot.part, snapshot.disk.is_shared_by_all
     with ranks.fail_at_next_collective(long_running=True):
-        scans = dict(zip(pieces, scan(one.piece for one in pieces.values()), strict=True))
-        object_digests = digests_of({key: one for kept in part.objects.values() for key, one in kept.tensors.items()})
-        on_own_disk = {} if snapshot.disk.is_shared_by_all else pieces
+        scans = scan_pieces(part.pieces)
+        digests = digests_of(part.objects) | digests_of(part.copies)
+        on_own_disk = {} if is_on_one_disk else part.pieces
         hashes = _Hashes(
             sharded=short_hash([(key, shape, str(dtype)) for key, (shape, dtype) in sorted(part.sharded.items())]),
             objects={
-                name: short_hash([encoded.value, [object_digests[key] for key in encoded.tensors]])
-                for name, encoded in part.objects.items()
+                name: short_hash([one.data, [digests[key] for key in one.tensors]])
+                for name, one in part.objects.items()
             },
-            disk_copies=hash_copies(
-                Copy(key, one.piece.replicas, scans[key].checksum) for key, one in on_own_disk.items()
-            ),
+            disk_copies=hash_copies(Copy(key, one.replicas, scans[key].checksum) for key, one in on_own_disk.items()),
         )
     objects, alike = ranks.reduce(hashes, _compare)
 
     specs = _all_specs(part)
-    contributions = [
-        Contribution.of_scan(key, spec, scans[key], pieces[key].piece.region.numel)
-        if key in pieces and pieces[key].counts
-        else Contribution(key, spec)
-        for key, spec in specs.items()
-    ]
-    totals = dict(zip(specs, add_up(contributions, LATEST, ranks.sum_in_store), strict=True))
+    counted = part.pieces if is_on_one_disk else owned(part.pieces, ranks)  # one disk has each piece once
+    totals = add_up(specs, {key: scans[key] for key in counted}, LATEST, ranks.sum_in_store)
     records = {prefix: join_records(one.records, one.agreement.view, ranks) for prefix, one in part.models.items()}
-    shards = [
-        copy._replace(key=prefix + copy.key) for prefix, one in part.models.items() for copy in one.shard_checksums
-    ]
-    return JoinedStep(specs, totals, records, objects, alike, object_digests, equal_shards(shards, ranks))
+    return JoinedStep(specs, totals, records, objects, alike, digests)
 
 
-def _all_specs(part: RankPart) -> dict[str, TensorSpec]:
+def _all_specs(part: RankPart) -> Specs:
     specs = dict(part.sharded)
     for prefix, model in part.models.items():
         specs |= {prefix + key: spec for key, spec in model.agreement.weights.items()}

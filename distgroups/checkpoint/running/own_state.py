@@ -11,7 +11,8 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import SHARDED
-from distgroups.checkpoint.split.totals import Contribution, add_up
+from distgroups.checkpoint.split.agreement import owned
+from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.objects import Kept, RunObjects, pieces_of, sharded_tensors
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
 from distgroups.checkpoint.stored.own_files import OwnFile
@@ -19,6 +20,7 @@ from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.pieces import Piece
 
 
 class _Stored(NamedTuple):
@@ -39,11 +41,17 @@ class OwnState:
         self.has_same_ranks = len(files.manifest.files) == ranks.size
         with ranks.fail_at_next_collective(long_running=True):
             self._read(ranks)
-            contributions = [one for name in self._stored for one in self._check_sharded(name, ranks)]
+            in_objects = files.source(SHARDED).tensors
+            self._stored_whole = Source(files.title, {SHARDED + key: tensor for key, tensor in in_objects.items()})
+            pieces = {key: piece for name in self._stored for key, piece in self._place_sharded(name).items()}
+            regions = [StoredRegion(self._stored_whole, key, piece.region) for key, piece in pieces.items()]
+            checksums = dict(zip(pieces, stored_checksums(regions, LATEST), strict=True))
         if files.manifest.sharded_digests:
-            ranks.require_same([one.key for one in contributions])
-            totals = add_up(contributions, LATEST, functools.partial(ranks.all_reduce_sum, model_device=objects.device))
-            found = {one.key: total.digest for one, total in zip(contributions, totals, strict=True)}
+            ranks.require_same(list(pieces))
+            own = {key: Summand(piece.region.numel, checksums[key]) for key, piece in owned(pieces, ranks).items()}
+            all_reduce = functools.partial(ranks.all_reduce_sum, model_device=objects.device)
+            totals = add_up({key: self._stored_whole.specs[key] for key in pieces}, own, LATEST, all_reduce)
+            found = {key: total.digest for key, total in totals.items()}
             require_digests(found, {key: files.manifest.sharded_digests.get(key, "") for key in found}, files.title)
 
     @property
@@ -51,10 +59,9 @@ class OwnState:
         return list(self._stored)
 
     def apply(self) -> None:
-        stored_whole = self._files.source("")
         for name, kept in self._objects.by_name.items():
             if name in self._stored:
-                self._give(name, kept, stored_whole)
+                self._give(name, kept)
 
     def _read(self, ranks: Ranks) -> None:
         files = self._files
@@ -79,37 +86,28 @@ class OwnState:
                 own.check(key for key in values.tensor_keys(value) if key in own.record.digests)
                 self._stored[name] = _Stored(value, own.source, own.record.on_device)
 
-    def _check_sharded(self, name: str, ranks: Ranks) -> list[Contribution]:
+    def _place_sharded(self, name: str) -> dict[str, Piece]:
         """The object's present state says how each of its DTensors is to be sharded now."""
         keys = [key for key in values.tensor_keys(self._stored[name].value) if key.startswith(SHARDED)]
         if not keys:
-            return []
-        stored_whole = self._files.source("")
+            return {}
         live = sharded_tensors(name, self._objects.by_name[name].target.state_dict())
-        unplaced = [key for key in keys if key not in live or tuple(live[key].shape) != stored_whole.specs[key].shape]
+        unplaced = [
+            key for key in keys if key not in live or tuple(live[key].shape) != self._stored_whole.specs[key].shape
+        ]
         if unplaced:
             raise CheckpointError(
                 f"{name_list(key.removeprefix(SHARDED) for key in unplaced)} were saved as DTensors, and the object "
                 "now has none of those shapes there. Build it as it was before you resume. Nothing was loaded."
             )
         self._sharded[name] = {key: live[key] for key in keys}
-        pieces = pieces_of(self._sharded[name])
-        counted = {key: piece for key, piece in pieces.items() if ranks.is_first_replica(piece.replicas)}
-        checksums = stored_checksums(
-            [StoredRegion(stored_whole, key, piece.region) for key, piece in pieces.items()], LATEST
-        )
-        return [
-            Contribution(key, stored_whole.specs[key], checksum, piece.region.numel)
-            if key in counted
-            else Contribution(key, stored_whole.specs[key])
-            for (key, piece), checksum in zip(pieces.items(), checksums, strict=True)
-        ]
+        return pieces_of(self._sharded[name])
 
-    def _give(self, name: str, kept: Kept, stored_whole: Source) -> None:
+    def _give(self, name: str, kept: Kept) -> None:
         stored = self._stored[name]
         tensors = {key: torch.empty_like(tensor.detach()) for key, tensor in self._sharded.get(name, {}).items()}
         for key, piece in pieces_of(tensors).items():
-            stored_whole.read_into(key, piece)
+            self._stored_whole.read_into(key, piece)
         on_device = set(stored.on_device)
         for key in set(values.tensor_keys(stored.value)) - tensors.keys():
             tensors[key] = stored.file.read(key).to(self._objects.device if key in on_device else None)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import torch
 
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.split.agreement import WholeState
-from distgroups.checkpoint.state.items import held_pieces
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.sets import Replicas, first_replica
 from distgroups.sharding.layout import Layout
@@ -19,17 +17,11 @@ from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.transfer import Route, Transfer
 
 
-class PlacedPiece(NamedTuple):
-    """A piece that this rank writes."""
+def place_pieces(pieces: Mapping[str, Piece], equal_keys: Collection[str], disk: Disk, ranks: Ranks) -> list[str]:
+    """The keys of those that this rank writes.
 
-    piece: Piece
-    counts: bool  # in the tensor's digest. False of a copy that is only there for a node's own disk.
-
-
-def place_pieces(
-    pieces: Mapping[str, Piece], equal_keys: Collection[str], disk: Disk, ranks: Ranks
-) -> dict[str, PlacedPiece]:
-    """The lowest replica on a disk writes a piece. Those known to be equal are dealt out to all replicas, by size."""
+    The lowest replica on a disk writes a piece. Those known to be equal are dealt out to all replicas, by size.
+    """
     written = set()
     by_replicas: dict[Replicas, list[str]] = defaultdict(list)
     for key, piece in pieces.items():
@@ -44,11 +36,7 @@ def place_pieces(
             heapq.heapreplace(loads, (load + pieces[key].data.nbytes, writer))
             if writer == ranks.rank:
                 written.add(key)
-    return {
-        key: PlacedPiece(piece, counts=disk.is_shared_by_all or ranks.is_first_replica(piece.replicas))
-        for key, piece in pieces.items()
-        if key in written and piece.region.numel
-    }
+    return [key for key, piece in pieces.items() if key in written and 0 not in piece.region.sizes]
 
 
 def needs_fetching(whole: WholeState, disk: Disk) -> bool:
@@ -58,14 +46,15 @@ def needs_fetching(whole: WholeState, disk: Disk) -> bool:
 
 def fetch_first_ranks(whole: WholeState, layout: Layout, disk: Disk, ranks: Ranks) -> dict[str, Piece]:
     """Collective. Of buffers and module values the first rank's copy counts, so every other disk needs that one."""
-    own = held_pieces(item for item in whole.weights if item.key not in whole.agreement.view.whole)
+    weights, catalog = whole.agreement.weights, whole.agreement.view.whole
+    own = {key: piece for key, piece in whole.pieces().items() if key in weights and key not in catalog}
     keys = ranks.broadcast([key for key, piece in own.items() if _is_on_all(piece, ranks)])
     if not keys:
         return {}
     is_receiver = ranks.rank == disk.first_rank and not ranks.is_first
     routes, received = {}, {}
     for key in keys:
-        spec = whole.agreement.weights[key]
+        spec = weights[key]
         routes[key] = Route(*spec, ranks.members[0], Region.whole(spec.shape) if is_receiver else None)
         if is_receiver:
             received[key] = Piece.whole(torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))

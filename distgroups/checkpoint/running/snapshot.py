@@ -6,21 +6,20 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
 from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
-from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec
 from distgroups.checkpoint.running.disks import Disk, find_disk
 from distgroups.checkpoint.running.drift import Drift, compare_samples
 from distgroups.checkpoint.running.host_buffer import HostBuffer
-from distgroups.checkpoint.running.placing import PlacedPiece, place_pieces
-from distgroups.checkpoint.running.run_model import ModelPart, RunModel
+from distgroups.checkpoint.running.placing import place_pieces
+from distgroups.checkpoint.running.run_model import ModelRecords, RunModel
 from distgroups.checkpoint.saving.description import config_files
+from distgroups.checkpoint.saving.own_copies import own_copies, whole_buffers
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.job import Job, State, describe
-from distgroups.checkpoint.state.objects import EncodedObject, RunObjects
+from distgroups.checkpoint.state.objects import OwnValue, RunObjects
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value
@@ -29,42 +28,14 @@ from distgroups.sharding.pieces import Piece
 
 
 class RankPart(NamedTuple):
-    """What this rank stores of a step."""
+    """What this rank stores of a step. Its tensors are in the host buffers."""
 
-    models: dict[str, ModelPart]  # by the prefix of their keys
-    objects: dict[str, EncodedObject]
-    sharded: dict[str, TensorSpec]  # the DTensors in the objects
-    sharded_pieces: dict[str, PlacedPiece]
+    models: dict[str, ModelRecords]  # by the prefix of their keys
+    pieces: dict[str, Piece]  # by key in the rank's file
+    copies: dict[str, OwnValue]  # those that turn out to be like the lowest rank's are not written
+    objects: dict[str, OwnValue]
+    sharded: Specs  # the DTensors in the objects
     configs: dict[str, str]  # their texts, on the first rank of a disk
-
-    @property
-    def pieces(self) -> dict[str, PlacedPiece]:
-        return {key: one for model in self.models.values() for key, one in model.pieces.items()} | self.sharded_pieces
-
-    @property
-    def own_tensors(self) -> list[torch.Tensor]:
-        in_copies = [copy.tensors for model in self.models.values() for copy in model.own_copies.values()]
-        in_objects = [encoded.tensors for encoded in self.objects.values()]
-        return [tensor for tensors in in_copies + in_objects for tensor in tensors.values()]
-
-    def with_tensors(self, copies: Mapping[int, torch.Tensor]) -> RankPart:
-        """The same, with a copy in place of each tensor, by its id."""
-
-        def pieces(placed: Mapping[str, PlacedPiece]) -> dict[str, PlacedPiece]:
-            return {
-                key: PlacedPiece(Piece(piece.region, copies[id(piece.data)], piece.replicas), counts)
-                for key, (piece, counts) in placed.items()
-            }
-
-        def tensors(live: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return {key: copies[id(tensor)] for key, tensor in live.items()}
-
-        models = {}
-        for prefix, model in self.models.items():
-            own = {name: copy._replace(tensors=tensors(copy.tensors)) for name, copy in model.own_copies.items()}
-            models[prefix] = model._replace(pieces=pieces(model.pieces), own_copies=own)
-        objects = {name: one._replace(tensors=tensors(one.tensors), sharded={}) for name, one in self.objects.items()}
-        return self._replace(models=models, objects=objects, sharded_pieces=pieces(self.sharded_pieces))
 
 
 class Snapshot(NamedTuple):
@@ -89,12 +60,11 @@ class Snapshots:
             self._models[prefix] = RunModel(objects.models[name], prefix, layout, trainable_only=False)
         self._disk: Disk | None = None
         # Apart, so that the large one stays when an object's state grows.
-        self._piece_buffer = HostBuffer()
-        self._own_buffer = HostBuffer()
+        self._piece_buffer, self._copy_buffer, self._object_buffer = HostBuffer(), HostBuffer(), HostBuffer()
 
     def release(self) -> None:
-        self._piece_buffer.release()
-        self._own_buffer.release()
+        for buffer in (self._piece_buffer, self._copy_buffer, self._object_buffer):
+            buffer.release()
 
     def take(self, step: int, ranks: Ranks) -> Snapshot:
         """Collective. Each rank copies as was agreed for the last save, and one exchange shows if that was right."""
@@ -104,18 +74,18 @@ class Snapshots:
         part, samples = None, None
         with ranks.fail_at_next_collective():
             states = {prefix: describe(model.job) for prefix, model in self._models.items()}
-            objects = self._objects.encode()
+            objects, sharded = self._objects.encode()
             wholes = self._as_agreed(states, disk, ranks)
             if wholes is not None:
                 samples = [model.sample(wholes[prefix], ranks) for prefix, model in self._models.items()]
-                part = self._copy(wholes, {}, objects, disk, ranks)
+                part = self._copy(wholes, {}, objects, sharded, disk, ranks)
         save_id, drifts = ranks.reduce([step, list(self._models), samples], _decide)
         last_drifts = [model.drift for model in self._models.values()]
         if part is None or drifts is None or [Drift(*fields) for fields in drifts] != last_drifts:
             wholes = {prefix: model.agree(states[prefix], ranks) for prefix, model in self._models.items()}
             fetched = {prefix: model.fetch(wholes[prefix], disk, ranks) for prefix, model in self._models.items()}
             with ranks.fail_together():
-                part = self._copy(wholes, fetched, objects, disk, ranks)
+                part = self._copy(wholes, fetched, objects, sharded, disk, ranks)
         return Snapshot(step, save_id, disk, self._model_names, part)
 
     def _as_agreed(self, states: Mapping[str, State], disk: Disk, ranks: Ranks) -> dict[str, WholeState] | None:
@@ -131,25 +101,36 @@ class Snapshots:
         self,
         wholes: Mapping[str, WholeState],
         fetched: Mapping[str, dict[str, Piece]],
-        objects: dict[str, EncodedObject],
+        objects: Mapping[str, OwnValue],
+        sharded: Mapping[str, Piece],
         disk: Disk,
         ranks: Ranks,
     ) -> RankPart:
-        sharded = {key: piece for encoded in objects.values() for key, piece in encoded.sharded.items()}
-        live = RankPart(
-            models={
-                prefix: model.part(wholes[prefix], fetched.get(prefix, {}), disk, ranks)
-                for prefix, model in self._models.items()
-            },
-            objects=objects,
+        models = {}
+        copies: dict[str, OwnValue] = {}
+        pieces = {key: sharded[key] for key in place_pieces(sharded, (), disk, ranks)}
+        for prefix, model in self._models.items():
+            whole = wholes[prefix]
+            models[prefix] = ModelRecords(whole.agreement, whole.inventory.records, model.own_keys)
+            pieces |= model.pieces(whole, fetched.get(prefix, {}), disk, ranks)
+            copies |= own_copies(whole, prefix, whole_buffers(whole) + model.own_keys, ranks)
+        on_host = zip(pieces.items(), self._piece_buffer.copy([one.data for one in pieces.values()]), strict=True)
+        return RankPart(
+            models=models,
+            pieces={key: Piece(piece.region, data, piece.replicas) for (key, piece), data in on_host},
+            copies=_copied_to(self._copy_buffer, copies),
+            objects=_copied_to(self._object_buffer, objects),
             sharded={key: TensorSpec(piece.region.frame, piece.data.dtype) for key, piece in sharded.items()},
-            sharded_pieces=place_pieces(sharded, (), disk, ranks),
             configs=config_files(wholes[WEIGHTS]) if ranks.rank == disk.first_rank else {},
         )
-        pieces = [placed.piece.data for placed in live.pieces.values()]
-        own = live.own_tensors
-        copies = [*self._piece_buffer.copy(pieces), *self._own_buffer.copy(own)]
-        return live.with_tensors({id(tensor): copy for tensor, copy in zip(pieces + own, copies, strict=True)})
+
+
+def _copied_to(buffer: HostBuffer, values: Mapping[str, OwnValue]) -> dict[str, OwnValue]:
+    live = {key: tensor for value in values.values() for key, tensor in value.tensors.items()}
+    on_host = dict(zip(live, buffer.copy(list(live.values())), strict=True))
+    return {
+        name: value._replace(tensors={key: on_host[key] for key in value.tensors}) for name, value in values.items()
+    }
 
 
 def _decide(messages: Mapping[int, Any]) -> tuple[str, list[Drift] | None]:

@@ -17,8 +17,9 @@ from distgroups.checkpoint.running.read_back import read_back
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.snapshot import Snapshot
 from distgroups.checkpoint.saving.description import make_description
-from distgroups.checkpoint.saving.own_copies import OwnData, write_rank_file
+from distgroups.checkpoint.saving.own_copies import differing, write_rank_file
 from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored import steps
 from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.ranks.collectives import Ranks
@@ -104,14 +105,20 @@ class Writer:
 
     def _write_own_file(self, joined: JoinedStep) -> dict[str, Any]:
         """Returns its row for the table of all files."""
-        pieces, members = self._snapshot.part.pieces, self._ranks.members
-        name = run_manifest.rank_file(members.index(self._ranks.rank))
-        tensors = {key: placed.piece.data for key, placed in pieces.items()}
-        written = write_rank_file(self.folder.storage, name, self._snapshot.save_id, self._own(joined), tensors)
+        part, members = self._snapshot.part, self._ranks.members
+        pieces, digests = part.pieces, joined.own_digests
+        location = FileLocation(self.folder.storage, run_manifest.rank_file(members.index(self._ranks.rank)))
+        # An object that is alike on all ranks is written once on each disk.
+        objects = {name: one for name, one in part.objects.items() if self._leads_disk or name not in joined.alike}
+        stored_values = {
+            prefix + name: data for prefix, one in joined.records.items() for name, data in one.module_values.items()
+        }
+        copies = differing(part.copies, digests, stored_values, joined.totals)
+        written = write_rank_file(location, self._snapshot.save_id, pieces, copies, objects, digests)
         numbers_by_region = defaultdict(list)
         for number, key in enumerate(joined.specs):
             if key in pieces:
-                numbers_by_region[pieces[key].piece.region].append(number)
+                numbers_by_region[pieces[key].region].append(number)
         return {
             **written._asdict(),
             "disk": members.index(self._snapshot.disk.first_rank),
@@ -120,22 +127,6 @@ class Writer:
                 for region, numbers in numbers_by_region.items()
             ],
         }
-
-    def _own(self, joined: JoinedStep) -> OwnData:
-        """An object that is alike on all ranks is written once on each disk."""
-        own = OwnData.empty()
-        for name, encoded in self._snapshot.part.objects.items():
-            if self._leads_disk or name not in joined.alike:
-                own.record.objects[name] = encoded.value
-                own.record.on_device.extend(encoded.on_device)
-                own.record.digests.update({key: joined.object_digests[key] for key in encoded.tensors})
-                own.tensors.update(encoded.tensors)
-        for prefix, model in self._snapshot.part.models.items():
-            digests = {key: joined.totals[prefix + key].digest for key in model.agreement.weights}
-            digests |= {key: joined.totals[OPTIMIZER + key].digest for key in model.agreement.optimizer_tensors}
-            copies = {key: copy for key, copy in model.own_copies.items() if prefix + key not in joined.equal_shards}
-            own.add_differing(prefix, copies, joined.records[prefix].module_values, digests)
-        return own
 
     def _finish(self, joined: JoinedStep, table: _Table) -> None:
         storage = self.folder.storage

@@ -10,29 +10,26 @@ from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.format.saved_folder import current_save_id, read_manifest
-from distgroups.checkpoint.saving.files import FilePlan
-from distgroups.checkpoint.split.agreement import WholeState
+from distgroups.checkpoint.format.tensor_files import Specs
+from distgroups.checkpoint.split.agreement import WholeState, owned
 from distgroups.checkpoint.split.replicas import compare_replicas, find_replicated
-from distgroups.checkpoint.split.totals import Total, add_up, contributions_of
-from distgroups.checkpoint.state.items import held_pieces
+from distgroups.checkpoint.split.totals import Total, add_up, scan_pieces
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.checksum import LATEST, scan
+from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.pieces import Piece
 
 
-def scan_values(whole: WholeState, files: FilePlan, title: str, ranks: Ranks) -> tuple[dict[str, Total], list[str]]:
+def scan_values(
+    whole: WholeState, specs: Specs, pieces: Mapping[str, Piece], title: str, ranks: Ranks
+) -> tuple[dict[str, Total], list[str]]:
     """Collective. One pass over this rank's pieces gives the totals, and the keys of which each rank has its own."""
-    items = files.items
     with ranks.fail_at_next_collective(long_running=True):
-        pieces = held_pieces(items)
-        scans = dict(zip(pieces, scan(pieces.values()), strict=True))
+        scans = scan_pieces(pieces)
         replicated = find_replicated(whole, (), ranks)
-    comparison = compare_replicas(
-        whole, replicated, {key: found.checksum for key, found in scans.items()}, title, ranks
-    )
+    comparison = compare_replicas(whole, replicated, {key: one.checksum for key, one in scans.items()}, title, ranks)
     all_reduce = functools.partial(ranks.all_reduce_sum, model_device=whole.state.live.accelerator_device())
-    totals = add_up(contributions_of(items, scans, ranks), LATEST, all_reduce)
-    return {item.key: total for item, total in zip(items, totals, strict=True)}, comparison.own_keys
+    return add_up(specs, {key: scans[key] for key in owned(pieces, ranks)}, LATEST, all_reduce), comparison.own_keys
 
 
 def check_not_finite(totals: Mapping[str, Total], catalog: Catalog, allow_nan: bool, storage: Storage) -> None:

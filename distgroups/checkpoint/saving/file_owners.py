@@ -6,7 +6,7 @@ Ranks cannot write ranges of one file: an object store has no such thing, and NF
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -25,13 +25,18 @@ _Key = tuple[str, str]  # a file's name, and a tensor's key in it
 
 
 def write_files(
-    staged: StagedSave, storage: Storage, ranks: Ranks, group: dist.ProcessGroup | None, device: torch.device | None
+    staged: StagedSave,
+    owned: Mapping[str, Piece],
+    storage: Storage,
+    ranks: Ranks,
+    group: dist.ProcessGroup | None,
+    device: torch.device | None,
 ) -> None:
     """Collective on `group`."""
     with ranks.fail_together(long_running=True):
         files = staged.files
         owners = choose_owners([file.layout.size for file in files], ranks.members)
-        pieces_by_file = [some for file_set in staged.file_sets for some in file_set.pieces_by_file(ranks)]
+        pieces_by_file = [some for file_set in staged.file_sets for some in file_set.pieces_by_file(owned)]
         routes: dict[_Key, Route] = {}
         pieces: dict[_Key, list[Piece]] = {}
         for file, owner, its_pieces in zip(files, owners, pieces_by_file, strict=True):

@@ -14,50 +14,38 @@ from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
 from distgroups.checkpoint.format.tensor_files import TensorSpec, lay_out
 from distgroups.checkpoint.saving.file_writer import FileWriter, PlannedFile
 from distgroups.checkpoint.split.agreement import WholeState
-from distgroups.checkpoint.state.copies import Copy, differing_copies
-from distgroups.checkpoint.state.items import held_pieces
-from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.split.replicas import is_whole_buffer
+from distgroups.checkpoint.split.totals import Total
+from distgroups.checkpoint.state.objects import OwnValue
+from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.digests import digest_of
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.pieces import Piece
 
 
-class OwnCopy(NamedTuple):
-    """As an `EncodedValue`, with the region of a piece."""
-
-    data: Any
-    tensors: dict[str, torch.Tensor]
-    region: Region | None = None
+def whole_buffers(whole: WholeState) -> list[str]:
+    return [name for name, weight in whole.inventory.weights.items() if is_whole_buffer(weight)]
 
 
-def own_copies(whole: WholeState, keys: Collection[str], ranks: Ranks) -> dict[str, OwnCopy]:
+def own_copies(whole: WholeState, prefix: str, keys: Collection[str], ranks: Ranks) -> dict[str, OwnValue]:
     """This rank's module values, and its pieces of those tensors, as far as a lower rank's are the ones that count."""
-    view = whole.agreement.view
-    copies = {
-        name: OwnCopy(*value) for name, value in whole.inventory.module_values.items() if not view.describes(name)
-    }
-    pieces = held_pieces(whole.inventory.items) if keys else {}
+    copies = {}
+    for name, value in whole.inventory.module_values.items():
+        if not whole.agreement.view.describes(name):
+            tensors = {OWN + prefix + key: tensor for key, tensor in value.tensors.items()}
+            copies[prefix + name] = OwnValue(value.data, tensors)
+    pieces = whole.inventory.pieces() if keys else {}
     for key in keys:
-        if key in pieces and not ranks.is_first_replica(pieces[key].replicas):
-            copies[key] = OwnCopy(values.reference(key), {key: pieces[key].data}, pieces[key].region)
+        piece = pieces.get(key)
+        if piece is not None and not ranks.is_first_replica(piece.replicas):
+            copies[prefix + key] = OwnValue(values.reference(key), {OWN + prefix + key: piece.data}, piece.region)
     return copies
 
 
-def shard_checksums(whole: WholeState, buffers: Collection[str]) -> list[Copy]:
-    """Of this rank's shards of `buffers`. No digest of a whole tensor shows whether replicas of a shard differ."""
-    pieces = held_pieces(whole.inventory.weights[name] for name in buffers)
-    shards = {key: piece for key, piece in pieces.items() if piece.is_replicated and not piece.region.is_whole}
-    checksums = LATEST.checksums(shards.values())
-    return [Copy(key, shards[key].replicas, checksum) for key, checksum in zip(shards, checksums, strict=True)]
-
-
-def equal_shards(checksums: Collection[Copy], ranks: Ranks) -> set[str]:
-    """Collective. The keys of those of `shard_checksums` that need no own copy."""
-    return {copy.key for copy in checksums}.difference(differing_copies(checksums, ranks))
-
-
-def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def digests_of(own_values: Mapping[str, OwnValue]) -> dict[str, str]:
+    """Of their tensors, by key."""
+    tensors = _tensors_of(own_values)
     checksums = LATEST.checksums(map(Piece.whole, tensors.values()))
     return {
         key: digest_of(checksum, TensorSpec.of(tensor), LATEST)
@@ -65,35 +53,20 @@ def digests_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     }
 
 
-class OwnData(NamedTuple):
-    """What goes into a rank's `OwnRecord`, and the tensors that this refers to, by their keys in the file."""
-
-    record: OwnRecord
-    tensors: dict[str, torch.Tensor]
-
-    @classmethod
-    def empty(cls) -> OwnData:
-        return cls(OwnRecord(objects={}, copies={}, digests={}, on_device=[]), {})
-
-    def add_differing(
-        self,
-        prefix: str,
-        copies: Mapping[str, OwnCopy],
-        module_values: Mapping[str, Any],
-        digests: Mapping[str, str],
-    ) -> None:
-        """Add those of one model's `copies` that are not as the checkpoint's `module_values` and `digests` say."""
-        own_digests = digests_of({key: tensor for copy in copies.values() for key, tensor in copy.tensors.items()})
-        for name, copy in copies.items():
-            has_same_data = json.dumps(copy.data) == json.dumps(module_values.get(name, values.reference(name)))
-            if has_same_data and all(own_digests[key] == digests.get(key) for key in copy.tensors):
-                continue
-            self.record.copies[prefix + name] = copy.data
-            if copy.region is not None and not copy.region.is_whole:
-                self.record.regions[OWN + prefix + name] = list(map(list, copy.region))
-            for key, tensor in copy.tensors.items():
-                self.tensors[OWN + prefix + key] = tensor
-                self.record.digests[OWN + prefix + key] = own_digests[key]
+def differing(
+    copies: Mapping[str, OwnValue],
+    digests: Mapping[str, str],
+    module_values: Mapping[str, Any],
+    totals: Mapping[str, Total],
+) -> dict[str, OwnValue]:
+    """Those that are not as the checkpoint's `module_values` and `totals` say. These have their prefixes too."""
+    stored_digests = {OWN + key: total.digest for key, total in totals.items()} if copies else {}
+    found = {}
+    for name, copy in copies.items():
+        has_same_data = copy.region is not None or json.dumps(copy.data) == json.dumps(module_values.get(name, {}))
+        if not has_same_data or any(digests[key] != stored_digests.get(key) for key in copy.tensors):
+            found[name] = copy
+    return found
 
 
 class WrittenFile(NamedTuple):
@@ -102,13 +75,32 @@ class WrittenFile(NamedTuple):
 
 
 def write_rank_file(
-    storage: Storage, name: str, save_id: str, own: OwnData, pieces: Mapping[str, torch.Tensor] | None = None
+    location: FileLocation,
+    save_id: str,
+    pieces: Mapping[str, Piece],
+    copies: Mapping[str, OwnValue],
+    objects: Mapping[str, OwnValue],
+    digests: Mapping[str, str],
 ) -> WrittenFile:
-    record_bytes = bytearray(json.dumps(own.record.model_dump(exclude={"buffers"})).encode())
-    tensors = {**(pieces or {}), **own.tensors}
+    """`digests` has at least those of the tensors in `copies` and `objects`."""
+    own_tensors = _tensors_of(objects) | _tensors_of(copies)
+    shards = {name: copy.region for name, copy in copies.items() if copy.region and not copy.region.is_whole}
+    record = OwnRecord(
+        objects={name: value.data for name, value in objects.items()},
+        copies={name: copy.data for name, copy in copies.items()},
+        regions={OWN + name: list(map(list, region)) for name, region in shards.items()},
+        digests={key: digests[key] for key in own_tensors},
+        on_device=[key for value in objects.values() for key in value.on_device],
+    )
+    record_bytes = bytearray(json.dumps(record.model_dump(exclude={"buffers"})).encode())
+    tensors = {key: piece.data for key, piece in pieces.items()} | own_tensors
     tensors[OWN_RECORD] = torch.frombuffer(record_bytes, dtype=torch.uint8)
     layout = lay_out({key: TensorSpec.of(tensor) for key, tensor in tensors.items()}, save_id)
-    with FileWriter(storage, [PlannedFile(name, layout)]) as writer:
+    with FileWriter(location.storage, [PlannedFile(location.name, layout)]) as writer:
         for key in layout.header.starts:
             writer.write(tensors[key])
     return WrittenFile(layout.size, hashlib.sha256(record_bytes).hexdigest())
+
+
+def _tensors_of(own_values: Mapping[str, OwnValue]) -> dict[str, torch.Tensor]:
+    return {key: tensor for value in own_values.values() for key, tensor in value.tensors.items()}

@@ -19,9 +19,9 @@ from distgroups.checkpoint.saving.checks import check_not_finite, scan_values
 from distgroups.checkpoint.saving.description import make_description
 from distgroups.checkpoint.saving.file_owners import write_files
 from distgroups.checkpoint.saving.files import place_in_files
-from distgroups.checkpoint.saving.own_copies import OwnData, equal_shards, own_copies, shard_checksums, write_rank_file
+from distgroups.checkpoint.saving.own_copies import differing, digests_of, own_copies, whole_buffers, write_rank_file
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
-from distgroups.checkpoint.split.agreement import WholeState, agree
+from distgroups.checkpoint.split.agreement import WholeState, agree, owned
 from distgroups.checkpoint.split.records import join_records
 from distgroups.checkpoint.split.totals import Total
 from distgroups.checkpoint.state.job import Job, describe
@@ -81,13 +81,14 @@ def save(
     records = join_records(whole.inventory.records, whole.agreement.view, ranks)
     extra_data.warn_if_ranks_differ(extra, ranks)
     files = place_in_files(whole, original_format, max_file_bytes, ranks)
-    totals, own_keys = scan_values(whole, files, storage.path(), ranks)
+    pieces = files.pieces_in(whole)
+    totals, own_keys = scan_values(whole, files.specs, pieces, storage.path(), ranks)
     with ranks.fail_together(long_running=True), failing_untouched(storage):
         description = make_description(whole.agreement, records, own_keys, extra)
         if ranks.is_first:
             check_not_finite(totals, whole.agreement.view.whole, allow_nan, storage)
     with staged_save(storage, files, description.subgroup, ranks) as staged:
-        write_files(staged, storage, ranks, layout.group, state.live.accelerator_device())
+        write_files(staged, owned(pieces, ranks), storage, ranks, layout.group, state.live.accelerator_device())
         own_files = _write_own_files(whole, description, totals, storage, staged.save_id, ranks)
         staged.commit(description, totals, own_files)
 
@@ -104,19 +105,17 @@ def _write_own_files(
     own_sha256 = None
     with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
         live, weights = whole.state.live, whole.state.weights
-        buffers = [name for name in whole.inventory.weights if not weights[name].is_parameter]
-        not_broadcast = [name for name in buffers if not live.is_broadcast(weights[name].tensor)]
-        checksums = shard_checksums(whole, not_broadcast)
-    equal = equal_shards(checksums, ranks)
-    with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
-        copies = own_copies(whole, [key for key in not_broadcast if key not in equal] + description.own_keys, ranks)
-        own = OwnData.empty()
-        own.add_differing(WEIGHTS, copies, description.entries, {key: total.digest for key, total in totals.items()})
-        if own.record.copies:
+        buffers = [name for name in whole_buffers(whole) if not live.is_broadcast(weights[name].tensor)]
+        copies = own_copies(whole, WEIGHTS, buffers + description.own_keys, ranks)
+        digests = digests_of(copies)
+        stored_values = {WEIGHTS + name: data for name, data in description.entries.items()}
+        copies = differing(copies, digests, stored_values, {WEIGHTS + key: total for key, total in totals.items()})
+        if copies:
             name = f"{names.save_folder(save_id)}/{rank_file(ranks.members.index(ranks.rank))}"
-            own_sha256 = write_rank_file(storage, name, save_id, own).own_sha256
-            with open_own_file(FileLocation(storage, name), own_sha256) as written:
-                written.check(own.tensors)
+            location = FileLocation(storage, name)
+            own_sha256 = write_rank_file(location, save_id, {}, copies, {}, digests).own_sha256
+            with open_own_file(location, own_sha256) as written:
+                written.check(written.record.digests)
     return ranks.reduce(own_sha256, _by_rank_if_any)
 
 

@@ -11,13 +11,12 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.manifest import Description, Manifest
-from distgroups.checkpoint.format.tensor_files import lay_out
+from distgroups.checkpoint.format.tensor_files import Specs, lay_out
 from distgroups.checkpoint.format.tilings import record_tiling
 from distgroups.checkpoint.saving.file_writer import PlannedFile
-from distgroups.checkpoint.saving.files import FilePlan, FileSpecs, index_text
+from distgroups.checkpoint.saving.files import FilePlan, index_text
 from distgroups.checkpoint.saving.replacing import ClaimedNames, Replacement
 from distgroups.checkpoint.split.totals import Total
-from distgroups.checkpoint.state.items import ShardedItem, owned_pieces
 from distgroups.checkpoint.storage.interface import Storage, explained
 from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.storage.progress import Progress
@@ -65,21 +64,21 @@ class FileSet(NamedTuple):
     """Files that hold some tensors between them: the weights, the optimizer's state, or PEFT's adapter."""
 
     files: list[PlannedFile]
-    items: list[ShardedItem]
-    tilings: Mapping[str, Tiling]  # for the items that are stored in another form, perhaps in several files
+    specs: Specs  # as the job has them
+    tilings: Mapping[str, Tiling]  # for those that are stored in another form, perhaps in several files
 
-    def pieces_by_file(self, ranks: Ranks) -> list[dict[str, list[Piece]]]:
+    def pieces_by_file(self, owned: Mapping[str, Piece]) -> list[dict[str, list[Piece]]]:
         """For each file, the pieces that this rank sends of each stored tensor."""
         pieces = defaultdict(list)
-        for name, piece in owned_pieces(self.items, ranks).items():
-            parts = self.tilings[name].split(piece) if name in self.tilings else [(name, piece)]
+        for name in [name for name in self.specs if name in owned]:
+            parts = self.tilings[name].split(owned[name]) if name in self.tilings else [(name, owned[name])]
             for key, part in parts:
                 pieces[key].append(part)
         return [{key: pieces[key] for key in file.layout.header.specs if key in pieces} for file in self.files]
 
     def read_digests(self, chosen: Collection[str], storage: Storage, progress: Progress) -> dict[str, str]:
-        """The digests of those items that are among `chosen`, from the bytes in the files."""
-        wanted = [item.key for item in self.items if item.key in chosen]
+        """The digests of those tensors that are among `chosen`, from the bytes in the files."""
+        wanted = [key for key in self.specs if key in chosen]
         tilings = {name: self.tilings[name] for name in wanted if name in self.tilings}
         keys = {name for name in wanted if name not in tilings}
         keys.update(tile.key for tiling in tilings.values() for tile in tiling.tiles)
@@ -107,12 +106,11 @@ class StagedSave:
         in_own_folder = [f"{names.save_folder(self.save_id)}/{name}" for name in self._optimizer_names]
         self.file_sets = [
             FileSet(self._lay_out(claimed.staged_weights, plan.weight_files), plan.weights, plan.tilings),
-            FileSet(self._lay_out(in_own_folder, plan.optimizer_files), plan.optimizer_items, {}),
+            FileSet(self._lay_out(in_own_folder, plan.optimizer_files), plan.optimizer_tensors, {}),
         ]
         if plan.adapter is not None and claimed.adapter_config is not None:
             name = names.staged_file(self.save_id, names.ADAPTER_WEIGHTS)
-            contents = {item.key: item.spec for item in plan.adapter.items}
-            self.file_sets.append(FileSet(self._lay_out([name], [contents]), plan.adapter.items, {}))
+            self.file_sets.append(FileSet(self._lay_out([name], [plan.adapter_tensors]), plan.adapter_tensors, {}))
 
     @property
     def files(self) -> list[PlannedFile]:
@@ -133,13 +131,13 @@ class StagedSave:
                 index = index_text(self._plan.weight_files, self.save_id, self._claimed.weight_names)
                 self._replacement.commit(self._make_manifest(description, totals, own_files), index, side_files)
 
-    def _lay_out(self, file_names: Sequence[str], files: Sequence[FileSpecs]) -> list[PlannedFile]:
+    def _lay_out(self, file_names: Sequence[str], files: Sequence[Specs]) -> list[PlannedFile]:
         return [PlannedFile(name, lay_out(file, self.save_id)) for name, file in zip(file_names, files, strict=True)]
 
     def _read_back(self, totals: Mapping[str, Total]) -> None:
         """The tensors are dealt out to the ranks in order of size, so that each reads about as much."""
         ranks, storage = self._ranks, self._storage
-        sizes = {item.key: item.spec.nbytes for file_set in self.file_sets for item in file_set.items}
+        sizes = {key: spec.nbytes for file_set in self.file_sets for key, spec in file_set.specs.items()}
         by_size = sorted(sizes, key=lambda key: sizes[key])
         own_turn = set(by_size[ranks.members.index(ranks.rank) :: ranks.size])
         progress = Progress(f"checking {storage.path()}", sum(sizes[key] for key in own_turn), ranks.is_first)
@@ -161,9 +159,9 @@ class StagedSave:
             id=self.save_id,
             files=claimed.weight_names,
             configs=claimed.configs,
-            digests={item.key: totals[item.key].digest for item in plan.weights},
+            digests={key: totals[key].digest for key in plan.weights},
             optimizer_files=self._optimizer_names,
-            optimizer_digests={item.key: totals[item.key].digest for item in plan.optimizer_items},
+            optimizer_digests={key: totals[key].digest for key in plan.optimizer_tensors},
             nan_keys=[key for key, total in totals.items() if total.has_nan],
             tilings={name: record_tiling(tiling) for name, tiling in plan.tilings.items()},
             adapter_names={} if plan.adapter is None else plan.adapter.names,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +12,14 @@ import torch.distributed as dist
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.manifest import SavedPlan
-from distgroups.checkpoint.format.tensor_files import TensorSpec
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec
 from distgroups.checkpoint.split.global_view import GlobalView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.split.records import join_planned_groups
 from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.inventory import Inventory, take_inventory
-from distgroups.checkpoint.state.items import ShardedItem, held_pieces
 from distgroups.checkpoint.state.job import State, stepped_but_frozen, with_trained
 from distgroups.ranks.collectives import Ranks
-from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, dtype_name
 
@@ -31,21 +29,21 @@ class Agreement(NamedTuple):
 
     view: GlobalView
     plan: SavedPlan | None
-    weights: dict[str, TensorSpec]  # of all ranks, with the tensors inside module values
-    optimizer_tensors: dict[str, TensorSpec]
+    weights: Specs  # of all ranks, with the tensors inside module values
+    optimizer_tensors: Specs
     trainable_only: bool
     has_optimizer: bool
     subgroup: list[int] | None  # the ranks that take part, unless all of the job do
-    model_hash: str  # of what the view was made for, on this rank
-    inventory_hash: str
+    model_outline: list[Any]  # of what the view was made for, on this rank
+    inventory_outline: list[Any]
 
     def apply(self, state: State, ranks: Ranks) -> WholeState | None:
         """What `agree` would give, with no exchange. None if this rank's state has changed in more than its values."""
-        if _hash_model(state) != self.model_hash or (self.trainable_only and stepped_but_frozen(state)):
+        if _outline(state) != self.model_outline or (self.trainable_only and stepped_but_frozen(state)):
             return None
         state = self.view.rename(state)
         inventory = take_inventory(state, self.trainable_only, ranks)
-        return WholeState(self, state, inventory) if short_hash(inventory.outline()) == self.inventory_hash else None
+        return WholeState(self, state, inventory) if inventory.outline() == self.inventory_outline else None
 
 
 class WholeState(NamedTuple):
@@ -55,20 +53,19 @@ class WholeState(NamedTuple):
     state: State
     inventory: Inventory
 
-    @property
-    def weights(self) -> list[ShardedItem]:
-        """The tensors of a module value are those of the lowest rank that has it."""
+    def pieces(self) -> dict[str, Piece]:
+        """By the keys that the agreement has. A module value's tensors are only on the lowest rank that has it."""
         view = self.agreement.view
-        pieces = held_pieces(self.inventory.weights.values())
+        pieces = self.inventory.pieces()
         for name, value in self.inventory.module_values.items():
             if view.describes(name):
                 pieces |= {key: Piece.whole(tensor, view.replicas(name)) for key, tensor in value.tensors.items()}
-        return [ShardedItem(key, spec, pieces.get(key)) for key, spec in self.agreement.weights.items()]
+        return pieces
 
-    @property
-    def optimizer_items(self) -> list[ShardedItem]:
-        pieces = held_pieces(item for items in self.inventory.optimizer_items.values() for item in items)
-        return [ShardedItem(key, spec, pieces.get(key)) for key, spec in self.agreement.optimizer_tensors.items()]
+
+def owned(pieces: Mapping[str, Piece], ranks: Ranks) -> dict[str, Piece]:
+    """Those of which this rank's copy is the one that counts: the lowest rank's, where several have the same."""
+    return {key: one for key, one in pieces.items() if one.region.numel and ranks.is_first_replica(one.replicas)}
 
 
 def agree(
@@ -77,15 +74,16 @@ def agree(
     """Collective, and another collective must follow. `arguments` is JSON data that must be the same on all ranks."""
     stepped = stepped_but_frozen(state) if trainable_only else []
     state = with_trained(state, ranks.reduce(stepped, lambda lists: sorted({*itertools.chain(*lists.values())})))
-    model_hash = _hash_model(state)
+    model_outline = _outline(state)
     view = make_view(state, layout, ranks)
     with ranks.fail_at_next_collective():
         state = view.rename(state)
         inventory = take_inventory(state, trainable_only, ranks)
     has_optimizer = bool(state.optimizers)
-    own_share = [_listed(inventory.weights.values()), [group.names for group in inventory.records.groups]]
+    own_weights = _listed({name: weight.spec for name, weight in inventory.weights.items()})
+    own_share = [own_weights, [group.names for group in inventory.records.groups]]
     view.require_same([arguments, bool(trainable_only), has_optimizer], own_share, ranks)
-    weights, optimizer_tensors = _join_specs(inventory, view, ranks)
+    weights, optimizer_tensors = _join_specs(state, inventory, view, ranks)
     agreement = Agreement(
         view=view,
         plan=join_planned_groups(state.plan, view, ranks),
@@ -94,31 +92,32 @@ def agree(
         trainable_only=bool(trainable_only),
         has_optimizer=has_optimizer,
         subgroup=ranks.members if dist.is_initialized() and ranks.size < dist.get_world_size() else None,
-        model_hash=model_hash,
-        inventory_hash=short_hash(inventory.outline()),
+        model_outline=model_outline,
+        inventory_outline=inventory.outline(),
     )
     with ranks.fail_at_next_collective():
-        _require_announced(inventory, agreement)
+        _require_announced(state, inventory, agreement)
     return WholeState(agreement, state, inventory)
 
 
-def _hash_model(state: State) -> str:
-    weights = [(name, weight.shape, str(weight.piece.data.dtype)) for name, weight in state.weights.items()]
-    return short_hash([weights, [entry.trainable for entry in state.catalog], list(state.module_values)])
+def _outline(state: State) -> list[Any]:
+    weights = [(name, weight.shape, weight.piece.data.dtype) for name, weight in state.weights.items()]
+    return [weights, [entry.trainable for entry in state.catalog], list(state.module_values)]
 
 
-def _join_specs(
-    inventory: Inventory, view: GlobalView, ranks: Ranks
-) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
+def _join_specs(state: State, inventory: Inventory, view: GlobalView, ranks: Ranks) -> tuple[Specs, Specs]:
     """One rank announces each tensor. FSDP1 makes no state where a shard is empty, so no rank knows them all."""
-    described = [item for name, item in inventory.weights.items() if view.describes(name)]
+    described = {name: weight.spec for name, weight in inventory.weights.items() if view.describes(name)}
     for name, value in inventory.module_values.items():
         if view.describes(name):
-            described += [ShardedItem(key, TensorSpec.of(tensor), None) for key, tensor in value.tensors.items()]
+            described |= {key: TensorSpec.of(tensor) for key, tensor in value.tensors.items()}
     states = {}
-    for name, items in inventory.optimizer_items.items():
-        states[name] = _listed(item for item in items if _announces(item, ranks))
-    messages = ranks.reduce([_listed(described), {name: some for name, some in states.items() if some}], in_rank_order)
+    for name, its_state in inventory.states.items():
+        specs = its_state.specs(name, state.weights[name].shape)
+        announced = [key for key, piece in its_state.pieces.items() if _announces(piece, ranks)]
+        if announced:
+            states[name] = _listed({key: specs[key] for key in announced})
+    messages = ranks.reduce([_listed(described), states], in_rank_order)
 
     weights = [listed for of_rank, _ in messages for listed in of_rank]
     by_parameter: dict[str, list[Any]] = {entry.name: [] for entry in view.whole}
@@ -128,24 +127,23 @@ def _join_specs(
     return _as_specs(weights), _as_specs(listed for some in by_parameter.values() for listed in some)
 
 
-def _announces(item: ShardedItem, ranks: Ranks) -> bool:
+def _announces(piece: Piece, ranks: Ranks) -> bool:
     """It is the lowest rank that has the first element."""
-    return item.piece is not None and item.piece.region.start == 0 and ranks.is_first_replica(item.piece.replicas)
+    return piece.region.start == 0 and ranks.is_first_replica(piece.replicas)
 
 
-def _listed(items: Iterable[ShardedItem]) -> list[Any]:
-    return [(item.key, item.spec.shape, dtype_name(item.spec.dtype)) for item in items]
+def _listed(specs: Specs) -> list[Any]:
+    return [(key, spec.shape, dtype_name(spec.dtype)) for key, spec in specs.items()]
 
 
-def _as_specs(listed: Iterable[Any]) -> dict[str, TensorSpec]:
+def _as_specs(listed: Iterable[Any]) -> Specs:
     return {key: TensorSpec(tuple(shape), getattr(torch, dtype)) for key, shape, dtype in listed}
 
 
-def _require_announced(inventory: Inventory, agreement: Agreement) -> None:
+def _require_announced(state: State, inventory: Inventory, agreement: Agreement) -> None:
     """State that the lowest rank does not have would be left out."""
-    specs = agreement.optimizer_tensors
-    by_parameter = inventory.optimizer_items
-    unknown = [name for name, items in by_parameter.items() if any(specs.get(one.key) != one.spec for one in items)]
+    own = {name: its_state.specs(name, state.weights[name].shape) for name, its_state in inventory.states.items()}
+    unknown = [name for name, specs in own.items() if not specs.items() <= agreement.optimizer_tensors.items()]
     if unknown:
         layout = local_layout(unknown, (entry.name for entry in agreement.view.whole))
         raise CheckpointError(

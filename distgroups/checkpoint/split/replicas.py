@@ -16,8 +16,7 @@ from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.split.global_view import GlobalView, SplitView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.state.copies import Copy, differing_copies
-from distgroups.checkpoint.state.items import held_pieces
-from distgroups.checkpoint.state.job import State
+from distgroups.checkpoint.state.job import State, Weight
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import short_hash
 from distgroups.sharding.checksum import LATEST
@@ -25,7 +24,7 @@ from distgroups.sharding.pieces import Piece
 
 
 class Replicated(NamedTuple):
-    """This rank's pieces of parameters and optimizer state that other ranks should have too, by key."""
+    """This rank's pieces of parameters, their state and sharded buffers that other ranks should have too, by key."""
 
     kept_equal: dict[str, Piece]
     unguarded: dict[str, Piece]
@@ -43,20 +42,25 @@ def find_replicated(whole: WholeState, own_keys: Collection[str], ranks: Ranks) 
     if ranks.size == 1:
         return replicated
     view, inventory, known = whole.agreement.view, whole.inventory, set(own_keys)
-    for name in inventory.weights:
-        weight = whole.state.weights[name]
-        if not weight.is_parameter or not weight.piece.is_replicated or view.is_spare(name):
+    for name, weight in inventory.weights.items():
+        if not weight.piece.is_replicated or view.is_spare(name) or is_whole_buffer(weight):
             continue
-        of_state = held_pieces(inventory.optimizer_items.get(name, ()))
+        state = inventory.states.get(name)
+        of_state = {} if state is None else state.pieces
         pieces = {key: one for key, one in ({name: weight.piece} | of_state).items() if one.is_replicated}
-        if is_kept_equal(name, whole.state, view, ranks):
+        if weight.is_parameter and is_kept_equal(name, whole.state, view, ranks):
             replicated.kept_equal.update(pieces)
             continue
         replicated.unguarded.update({key: piece for key, piece in pieces.items() if key not in known})
-        if of_state and name in inventory.optimizer_numbers:
-            its_hash = int(short_hash(inventory.optimizer_numbers[name]), 16)
+        if state is not None and state.pieces and state.numbers:
+            its_hash = int(short_hash(state.numbers), 16)
             replicated.numbers.append(Copy(name, next(iter(of_state.values())).replicas, its_hash))
     return replicated
+
+
+def is_whole_buffer(weight: Weight) -> bool:
+    """Such a one often differs, as BatchNorm's do. Its digest shows each rank whether its own is like the lowest's."""
+    return not weight.is_parameter and weight.piece.region.is_whole
 
 
 def is_kept_equal(name: str, state: State, view: GlobalView, ranks: Ranks) -> bool:

@@ -3,74 +3,61 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.split.holders import local_layout
-from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.stored.digests import digest_of
-from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.checksum import Algorithm, Scan
+from distgroups.sharding.checksum import Algorithm, scan
+from distgroups.sharding.pieces import Piece
 
 # `Ranks.all_reduce_sum`, or `Ranks.sum_in_store` in a thread, which must keep off the process group.
 SumOverRanks = Callable[[Sequence[int]], list[int]]
 
 
-class Contribution(NamedTuple):
-    """What this rank adds to the digest of one whole tensor. Of replicas, only one adds anything."""
+class Summand(NamedTuple):
+    """What one piece adds to the digest of its whole tensor."""
 
-    key: str
-    spec: TensorSpec
-    checksum: int = 0
-    numel: int = 0
+    numel: int
+    checksum: int
     has_nan: bool = False
     has_inf: bool = False
 
-    @classmethod
-    def of_scan(cls, key: str, spec: TensorSpec, found: Scan, numel: int) -> Contribution:
-        return cls(key, spec, found.checksum, numel, found.has_nan, found.has_inf)
-
 
 class Total(NamedTuple):
-    """What all ranks' contributions to one tensor come to."""
+    """What the pieces of one tensor come to."""
 
     digest: str
     has_nan: bool  # as far as the ranks looked
     has_inf: bool
 
 
-def contributions_of(items: Iterable[ShardedItem], scans: Mapping[str, Scan], ranks: Ranks) -> list[Contribution]:
-    """`scans` has at least each piece that this rank owns, by key."""
-    contributions = []
-    for item in items:
-        piece = item.owned_piece(ranks)
-        if piece is None:
-            contributions.append(Contribution(item.key, item.spec))
-        else:
-            contributions.append(Contribution.of_scan(item.key, item.spec, scans[item.key], piece.region.numel))
-    return contributions
+def scan_pieces(pieces: Mapping[str, Piece]) -> dict[str, Summand]:
+    scans = scan(pieces.values())
+    return {key: Summand(piece.region.numel, *found) for (key, piece), found in zip(pieces.items(), scans, strict=True)}
 
 
-def add_up(contributions: Sequence[Contribution], algorithm: Algorithm, sum_over_ranks: SumOverRanks) -> list[Total]:
-    """Collective. Every rank lists the same tensors in the same order."""
-    numbers = [number for one in contributions for number in (one.checksum, one.numel, one.has_nan, one.has_inf)]
-    sums = iter(sum_over_ranks(numbers))
-    totals = []
+def add_up(
+    specs: Mapping[str, TensorSpec], own: Mapping[str, Summand], algorithm: Algorithm, sum_over_ranks: SumOverRanks
+) -> dict[str, Total]:
+    """Collective. `specs` are the same on every rank, and in one order. Of replicas, only one has a summand."""
+    nothing = Summand(numel=0, checksum=0)
+    sums = iter(sum_over_ranks([number for key in specs for number in own.get(key, nothing)]))
+    totals = {}
     uncovered = []
-    for one in contributions:
-        checksum, numel, nan_count, inf_count = itertools.islice(sums, 4)
-        totals.append(Total(digest_of(checksum, one.spec, algorithm), nan_count > 0, inf_count > 0))
-        if numel != one.spec.numel:
-            uncovered.append(one.key)
+    for key, spec in specs.items():
+        numel, checksum, nan_count, inf_count = itertools.islice(sums, len(nothing))
+        totals[key] = Total(digest_of(checksum, spec, algorithm), nan_count > 0, inf_count > 0)
+        if numel != spec.numel:
+            uncovered.append(key)
     if uncovered:
         raise CheckpointError(
             f"The ranks' pieces of {name_list(uncovered)} do not add up to one tensor each. Either the layout's group "
             "leaves out ranks that hold shards, or some have not stepped their optimizer, or ranks keep different "
             "tensors under one name, as experts do. Declare those with "
-            f"layout={local_layout(uncovered, [one.key for one in contributions])}, "
-            "and give sharded ones their names= or part= too."
+            f"layout={local_layout(uncovered, specs)}, and give sharded ones their names= or part= too."
         )
     return totals

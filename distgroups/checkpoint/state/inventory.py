@@ -11,12 +11,11 @@ from distgroups.backends.libraries import peft_internals
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.manifest import ParamState, SavedGroup, SavedScheduler
-from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.state import module_values, optimizer_state, schedule_records
-from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.state.job import State, Weight
 from distgroups.checkpoint.state.module_values import EncodedValue
 from distgroups.checkpoint.state.optimizer_additions import with_additions
+from distgroups.checkpoint.state.optimizer_state import DescribedState
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, as_bytes, has_own_memory
 
@@ -35,23 +34,26 @@ class Records(NamedTuple):
 class Inventory(NamedTuple):
     """The pieces are the live memory."""
 
-    weights: dict[str, ShardedItem]
+    weights: dict[str, Weight]
     module_values: dict[str, EncodedValue]
-    optimizer_items: dict[str, list[ShardedItem]]  # by the parameter that they belong to
-    optimizer_numbers: dict[str, list[Any]]  # likewise, such as its step count
+    states: dict[str, DescribedState]  # the optimizer's, by parameter
     records: Records
 
-    @property
-    def items(self) -> list[ShardedItem]:
-        return [*self.weights.values(), *(item for some in self.optimizer_items.values() for item in some)]
+    def pieces(self) -> dict[str, Piece]:
+        """Of the weights and their state, by key."""
+        pieces = {name: weight.piece for name, weight in self.weights.items()}
+        for state in self.states.values():
+            pieces.update(state.pieces)
+        return pieces
 
     def outline(self) -> list[Any]:
-        """All but the values, as JSON data."""
-        specs = {item.key: item.spec for item in self.items}
-        for value in self.module_values.values():
-            specs |= {key: TensorSpec.of(tensor) for key, tensor in value.tensors.items()}
-        listed = [(key, shape, str(dtype)) for key, (shape, dtype) in specs.items()]
-        return [listed, [group.names for group in self.records.groups]]
+        """Which tensors there are, and in which groups. It is equal for as long as only their values change."""
+        in_values = [tensor for value in self.module_values.values() for tensor in value.tensors.items()]
+        return [
+            [(key, piece.region, piece.data.dtype) for key, piece in self.pieces().items()],
+            [(key, tensor.shape, tensor.dtype) for key, tensor in in_values],
+            [group.names for group in self.records.groups],
+        ]
 
 
 def take_inventory(state: State, trainable_only: bool, ranks: Ranks) -> Inventory:
@@ -59,34 +61,32 @@ def take_inventory(state: State, trainable_only: bool, ranks: Ranks) -> Inventor
     frozen = {entry.name for entry in state.catalog if not entry.trainable} if trainable_only else set()
     left_out = module_values.of_frozen_weights(state.module_values, frozen) if trainable_only else set()
     encoded = module_values.encode({key: one for key, one in state.module_values.items() if key not in left_out})
-    shapes = {name: weight.shape for name, weight in state.weights.items()}
     params = with_additions(state.params)
-    described = optimizer_state.describe_states(params, shapes, ranks)
-    weights = weight_items({name: weight for name, weight in state.weights.items() if name not in frozen})
+    states = optimizer_state.describe_states(params, ranks)
+    weights = {name: weight for name, weight in state.weights.items() if name not in frozen}
+    require_storable(weights)
     return Inventory(
         weights=weights,
         module_values=encoded,
-        optimizer_items={name: one.items for name, one in described.items()},
-        optimizer_numbers={name: one.numbers for name, one in described.items() if one.numbers},
+        states=states,
         records=Records(
             module_values={key: value.data for key, value in encoded.items()},
             left_out=sorted(left_out),
             groups=optimizer_state.describe_groups(state.optimizers, params),
-            param_states={name: one.record for name, one in described.items() if one.record is not None},
+            param_states={name: one.record for name, one in states.items() if one.is_first},
             schedulers=[schedule_records.record(scheduler) for scheduler in state.schedulers],
             adapter_scaling=peft_internals.scaling_by_adapter(state.live),
         ),
     )
 
 
-def weight_items(weights: Mapping[str, Weight]) -> dict[str, ShardedItem]:
+def require_storable(weights: Mapping[str, Weight]) -> None:
     refuse_opaque({name: weight.piece for name, weight in weights.items()})
     for name, weight in weights.items():
         if len(weight.refs) > 1 and not _are_equal(weight.tensor, weight.split_copies):
             raise CheckpointError(
                 f"The buffer {name} was shared when it was cataloged, and its copies now differ. Take a new catalog."
             )
-    return {name: ShardedItem(name, weight.spec, weight.piece) for name, weight in weights.items()}
 
 
 def refuse_opaque(pieces: Mapping[str, Piece]) -> None:

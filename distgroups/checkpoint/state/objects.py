@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import OWN, SHARDED
 from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.state.random_state import GeneratorState, RandomState
-from distgroups.sharding.pieces import Piece
+from distgroups.sharding.pieces import Piece, Region
 
 RANDOM = "the random state"
 
@@ -31,13 +31,13 @@ class Kept(NamedTuple):
     is_bound_to_ranks: bool = False  # its state means something else on another number of ranks, even if all agree
 
 
-class EncodedObject(NamedTuple):
-    """The tensors are still the live ones."""
+class OwnValue(NamedTuple):
+    """Something that a rank stores for itself: an object's state, or its copy of a part of a model."""
 
-    value: Any
-    tensors: dict[str, torch.Tensor]
-    sharded: dict[str, Piece]
-    on_device: list[str]  # the keys of the tensors that are on an accelerator
+    data: Any  # encoded
+    tensors: dict[str, torch.Tensor]  # those that it refers to, by their keys in the rank's file
+    region: Region | None = None  # for a piece of a weight or of its state
+    on_device: Sequence[str] = ()  # the keys of the tensors that are on an accelerator
 
 
 class RunObjects:
@@ -81,8 +81,15 @@ class RunObjects:
     def generators(self) -> list[torch.Generator]:
         return [kept.target.generator for kept in self.by_name.values() if isinstance(kept.target, GeneratorState)]
 
-    def encode(self) -> dict[str, EncodedObject]:
-        return {name: _encode(name, kept.target.state_dict()) for name, kept in self.by_name.items()}
+    def encode(self) -> tuple[dict[str, OwnValue], dict[str, Piece]]:
+        """Each object's state, and this rank's pieces of the DTensors in all. The tensors are the live ones."""
+        encoded, all_sharded = {}, {}
+        for name, kept in self.by_name.items():
+            state = kept.target.state_dict()
+            sharded = sharded_tensors(name, state)
+            encoded[name] = _encode(name, state, sharded)
+            all_sharded.update(sharded)
+        return encoded, pieces_of(all_sharded)
 
 
 def title_of(name: str) -> str:
@@ -118,8 +125,7 @@ def _device_in_use() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
 
 
-def _encode(name: str, state: Any) -> EncodedObject:
-    sharded = sharded_tensors(name, state)
+def _encode(name: str, state: Any, sharded: Mapping[str, torch.Tensor]) -> OwnValue:
     tensors: dict[str, torch.Tensor] = {}
     try:
         value = values.encode(state, OWN + name, tensors, {id(tensor): key for key, tensor in sharded.items()})
@@ -128,7 +134,7 @@ def _encode(name: str, state: Any) -> EncodedObject:
             f"The state_dict() of {name} cannot be stored without pickle: {error}. "
             "Return tensors, arrays, numbers, text and bytes, in lists, tuples and dicts."
         ) from error
-    return EncodedObject(value, tensors, pieces_of(sharded), [key for key in tensors if not tensors[key].is_cpu])
+    return OwnValue(value, tensors, on_device=[key for key in tensors if not tensors[key].is_cpu])
 
 
 def sharded_tensors(name: str, state: Any) -> dict[str, torch.Tensor]:

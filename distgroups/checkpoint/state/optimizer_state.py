@@ -27,7 +27,6 @@ from distgroups.checkpoint.format.manifest import (
     WholeField,
 )
 from distgroups.checkpoint.format.tensor_files import TensorSpec
-from distgroups.checkpoint.state.items import ShardedItem
 from distgroups.checkpoint.state.saved_options import describe_options
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, Shape, dtype_name
@@ -131,14 +130,19 @@ def _saved_options(optimizer: OptimizerAdapter, group_index: int) -> dict[str, A
 class DescribedState(NamedTuple):
     """One parameter's state, as far as this rank has it."""
 
-    items: list[ShardedItem]
-    numbers: list[Any]
-    record: ParamState | None  # only on the lowest rank that has the parameter's first element
+    record: ParamState
+    pieces: dict[str, Piece]  # by key, but for empty ones
+    numbers: list[Any]  # such as its step count
+    is_first: bool  # whether this is the lowest rank that has the parameter's first element, so that its record counts
+
+    def specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
+        """Of the whole tensors, given the parameter's name and shape."""
+        fields = self.record.fields.items()
+        shapes = {state_key(name, field): tuple(one.shape) for field, one in fields if one.kind == "whole"}
+        return {key: TensorSpec(shapes.get(key, shape), piece.data.dtype) for key, piece in self.pieces.items()}
 
 
-def describe_states(
-    params: Sequence[NamedParam], shapes: Mapping[str, Shape], ranks: Ranks
-) -> dict[str, DescribedState]:
+def describe_states(params: Sequence[NamedParam], ranks: Ranks) -> dict[str, DescribedState]:
     """By name. Every rank of a mesh must ask, since state made from a Partial gradient has yet to be summed."""
     described = {}
     immovable = []
@@ -152,16 +156,16 @@ def describe_states(
         if likeness not in known:
             known[likeness] = _describe_fields(param, state)
         record, numbers, unfit = known[likeness]
-        immovable += [Problem(param.name, f"{field} of {type(param.delegate).__name__}") for field in unfit]
-        items = _master_items(param, shapes[param.name])
+        if unfit:
+            immovable += [Problem(param.name, f"{field} of {type(param.delegate).__name__}") for field in unfit]
+        pieces = _master_piece(param) if record.master else {}
         for field, its_field in record.fields.items():
             if its_field.kind == "elementwise" or its_field.kind == "whole":
                 piece = piece_of(param, state[field], its_field)
-                shape = piece.region.frame if its_field.kind == "whole" else shapes[param.name]
                 if not is_empty:
-                    items.append(ShardedItem(state_key(param.name, field), TensorSpec(shape, piece.data.dtype), piece))
+                    pieces[state_key(param.name, field)] = piece
         is_first = not is_empty and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
-        described[param.name] = DescribedState(items, numbers, record if is_first else None)
+        described[param.name] = DescribedState(record, pieces, numbers, is_first)
     if immovable:
         raise CheckpointError(
             "This optimizer state is neither one value for each element nor one for the tensor, "
@@ -210,11 +214,9 @@ def _stores_master(param: NamedParam) -> bool:
     return param.held.stepped.dtype != param.held.param.dtype
 
 
-def _master_items(param: NamedParam, shape: Shape) -> list[ShardedItem]:
-    piece = param.held.stepped_piece() if _stores_master(param) else None
-    if piece is None or not piece.region.numel:
-        return []
-    return [ShardedItem(state_key(param.name, MASTER), TensorSpec(shape, param.held.stepped.dtype), piece)]
+def _master_piece(param: NamedParam) -> dict[str, Piece]:
+    piece = param.held.stepped_piece()
+    return {state_key(param.name, MASTER): piece} if piece.region.numel else {}
 
 
 def _describe_field(param: NamedParam, field: Any, value: Any) -> StateField | None:
