@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import torch
 import torch.distributed as dist
@@ -21,9 +20,6 @@ def task():
             raise ValueError("[bold]out of luck")
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if fault == "hang":
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            time.sleep(600)
         return loss(model, batch) * (2 if fault == "skew" else 1)
 
     return model, make_batch, faulty_loss

@@ -18,7 +18,8 @@ def recipe(tmp_path):
     return str(path)
 
 
-@pytest.mark.launch
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_it_passes_on_flat_shards_where_sums_round_differently(cli, recipe):
     status, text = cli("rehearse", "--backend", "zero3", "--ranks", 3, "--recipe", recipe)
     assert status == 0, text

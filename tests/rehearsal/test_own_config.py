@@ -24,7 +24,8 @@ def with_deepspeed_file(folder, **changes):
     return written(folder, zero(deepspeed_config_file=str(folder / "ds.json")) | CLUSTER)
 
 
-@pytest.mark.launch
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_a_clusters_deepspeed_files_are_rehearsed_in_bf16(cli, tmp_path):
     changes = {"bf16": {"enabled": True}, "gradient_accumulation_steps": 8, "gradient_clipping": 0.1}
     status, text = cli("rehearse", "--config", with_deepspeed_file(tmp_path, **changes))
@@ -33,7 +34,8 @@ def test_a_clusters_deepspeed_files_are_rehearsed_in_bf16(cli, tmp_path):
     assert "steps in bf16" in text, text
 
 
-@pytest.mark.launch
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_stage_0_passes_though_its_engine_clips_before_the_optimizer_steps(cli, tmp_path):
     changes = {"zero_optimization": {"stage": 0}, "gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
     status, text = cli("rehearse", "--config", with_deepspeed_file(tmp_path, **changes), "--precision", "fp32")
@@ -41,9 +43,9 @@ def test_stage_0_passes_though_its_engine_clips_before_the_optimizer_steps(cli, 
     assert "zero0 x2" in text, text
 
 
-@pytest.mark.launch
-def test_a_failed_row_says_that_zero_decays_a_block_without_gradients(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+def test_a_failed_row_says_that_zero_decays_a_block_without_gradients(cli, tmp_path):
     transformers.LlavaConfig().save_pretrained(tmp_path)
     status, text = cli("rehearse", tmp_path, "--backend", "zero2")
     (cause,) = (line for line in text.splitlines() if "gets no gradient" in line)

@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import numpy as np
 import psutil
@@ -9,6 +10,7 @@ import transformers
 import distgroups as dg
 from distgroups.base.text import template
 from distgroups.rehearsal import run
+from distgroups.rehearsal.launching import launch
 from distgroups.rehearsal.models import EMBEDDED, load_task, meta_model
 from distgroups.rehearsal.training import Job, loss_of, make_plan, train_alone
 
@@ -28,7 +30,8 @@ def without_options(record):
     return record
 
 
-@pytest.mark.launch
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_each_generated_config_starts_its_backend_and_matches_one_process(cli):
     status, text = cli("rehearse", "--backend", "ddp,fsdp1,zero2", "--recipe", "configs/recipes/finetuning.yaml")
     rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line.endswith("pass")}
@@ -41,6 +44,14 @@ def test_each_generated_config_starts_its_backend_and_matches_one_process(cli):
 
 
 @pytest.mark.launch
+def test_through_the_real_launcher(cli):
+    status, text = cli("rehearse", "--backend", "zero2")
+    assert status == 0, text
+    assert "zero2 x2" in text, text
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
 def test_hsdp_on_four_ranks(cli):
     status, text = cli("rehearse", "--backend", "hsdp", "--ranks", 4)
     assert status == 0, text
@@ -64,9 +75,9 @@ def test_the_tolerance_fails_a_dropped_decay_and_a_wrong_lr(role, fault):
     assert ("1.02 times as far" in str(verdict)) == ("lr" in fault)
 
 
-@pytest.mark.launch
-def test_a_mean_of_means_fails_against_the_merged_batch(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+def test_a_mean_of_means_fails_against_the_merged_batch(cli):
     status, text = cli("rehearse", "tests.rehearsal.faulty:uneven", "--backend", "ddp")
     assert status == 1, text
     assert "samples-reweighted: at step 1" in text, text
@@ -85,26 +96,46 @@ def test_where_a_merged_batch_is_no_reference_the_batches_are_taken_in_turn(task
     assert rehearsal.references.judge(record).report.findings[0].code == "gradient-scaled"
 
 
-@pytest.mark.launch
-@pytest.mark.parametrize(
-    ("fault", "said"),
-    [
-        ("raise", "ValueError: [bold]out of luck"),
-        ("die", "signal 9"),
-        ("hang", "It hung"),
-        ("skew", "differ from one process"),
-    ],
-)
-def test_a_fault_is_a_failed_row_with_its_cause_and_no_process_is_left(fault, said, cli, monkeypatch, tmp_path):
-    monkeypatch.setenv("FAULT", fault)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    status, text = cli(
-        "rehearse", "tests.rehearsal.faulty:task", "--backend", "ddp", "--timeout", 20 if fault == "hang" else 200
-    )
+def assert_fails_and_leaves_no_process(cli, folder, said, timeout=200):
+    status, text = cli("rehearse", "tests.rehearsal.faulty:task", "--backend", "ddp", "--timeout", timeout)
     assert status == 1, text
     assert "FAIL" in text, text
     assert said in text, text
-    assert not [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or ())]
+    assert not [p for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or ())]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize(("fault", "said"), [("raise", "ValueError: [bold]out of luck"), ("skew", "differ from one")])
+def test_a_fault_is_a_failed_row_with_its_cause(fault, said, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("FAULT", fault)
+    assert_fails_and_leaves_no_process(cli, tmp_path, said)
+
+
+@pytest.mark.launch
+def test_a_rank_that_dies_is_a_failed_row(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("FAULT", "die")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert_fails_and_leaves_no_process(cli, tmp_path, "signal 9")
+
+
+# As a rank does, its child has a session of its own. It ignores SIGTERM.
+HANGS = """
+import os, signal, sys, time
+if os.fork() == 0:
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    open(sys.argv[1], "w").close()
+time.sleep(600)
+"""
+
+
+def test_a_launch_that_hangs_is_ended_with_all_its_processes(cli, monkeypatch, tmp_path):
+    hangs = [sys.executable, "-S", "-c", HANGS, str(tmp_path / "hung")]
+    monkeypatch.setattr(run, "launch", lambda command, *others: launch(hangs, *others))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert_fails_and_leaves_no_process(cli, tmp_path, "It hung", timeout=2)
+    assert (tmp_path / "hung").exists()
 
 
 def test_without_deepspeed_its_rows_are_skipped_with_the_install_line(cli, monkeypatch):
