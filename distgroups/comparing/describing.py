@@ -35,6 +35,9 @@ def describe_model(record: Record, tensors: Tensors) -> None:
         shape = tensors.live.shape(tensors.live.buffers[name].tensor)
         record.tensors[name] = Tensor(shape, dtype_name(piece.data.dtype), line=_line_of(name, tensors))
     record.batch_dependence = list(_batch_dependence(tensors))
+    record.model = tensors.live.root.cls.__name__
+    backends = (tensors.live.adapter(slot.param).name(slot.param) for slot in tensors.slots)
+    record.backends = tuple(dict.fromkeys(backend for backend in backends if backend != "plain"))
 
 
 def _line_of(name: str, tensors: Tensors) -> str | None:

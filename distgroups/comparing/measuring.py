@@ -89,7 +89,9 @@ class Measurement:
             elif slot.name in self._from_autograd:  # so that a fault of the engine is not repeated in the reference
                 tensor.gradient = self._from_autograd[slot.name]
             if slot.name in self._record.tensors:
-                self._record.tensors[slot.name].optimizer = type(adapter.delegate(held.group_index)).__name__
+                facts = self._record.tensors[slot.name]
+                facts.optimizer = type(adapter.delegate(held.group_index)).__name__
+                facts.group = adapter.group_title(held.group_index)
 
     def inside_engines_step(self, tensors: Tensors, optimizer: Optimizer, ranks: Ranks) -> None:
         for name, clipped in own_sketches(tensors.gradients_being_used(optimizer), ranks).items():

@@ -29,6 +29,7 @@ class Tensor:
     backward_order: int | None = None  # lower for a tensor that gets its gradient earlier
     optimizer: str | None = None  # the name of the class that steps it
     line: str | None = None  # of its module's forward, as file:number
+    group: str | None = None  # its title in the optimizer
 
     @classmethod
     def of(cls, entry: Entry) -> Tensor:
@@ -97,6 +98,10 @@ class Record:
     batch_dependence: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)  # each says why, and what to do
     unseen: list[str] = field(default_factory=list)  # what a pass does not cover, such as "dropout, which was off"
+    follows: bool = False  # it was given another run's weights at each step
+    model: str = ""  # the name of its class
+    backends: tuple[str, ...] = ()  # that hold its parameters
+    versions: dict[str, str] = field(default_factory=dict)  # of the libraries that the script loaded
 
 
 def own_sketches(pieces: Iterable[tuple[str, Piece]], ranks: Ranks, scale: float = 1.0) -> dict[str, Sketch]:

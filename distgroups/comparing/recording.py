@@ -40,7 +40,7 @@ class Recording(training_events.IdleListener):
     """`step_ended` is called after each step that is added to `record`."""
 
     def __init__(self, settings: RunSettings, hooks: QuietHooks, step_ended: Callable[[], None]) -> None:
-        self.record = Record()
+        self.record = Record(follows=settings.follows is not None)
         self.draws = Draws()
         self.samples = SampleLog(RunFolder(settings.folder).samples)
         self.device: torch.device | None = None

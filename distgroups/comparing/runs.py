@@ -49,6 +49,7 @@ class Comparison:
         self._steps = steps
         self._ignored = ignored
         self._numbers = itertools.count(1)
+        self.job_record: Record | None = None  # of the user's command, once that has left one
 
     def with_one_process(self) -> Verdict:
         job = self._run(self._launches.job, "the job", leaves_weights=True, leaves_samples=True)
@@ -154,6 +155,8 @@ class Comparison:
         if not folder.record.exists():
             raise CannotCompareError(_why_no_record(title, status))
         record = record_file.read(folder.record)
+        if self.job_record is None:  # each kind of comparison begins with the job
+            self.job_record = record
         if status != 0:
             raise CannotCompareError(
                 f"{title.capitalize()} failed with status {status} after step {len(record.steps)}. Its output is above."

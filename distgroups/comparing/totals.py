@@ -34,6 +34,10 @@ def add_up(own: Record, ranks: Ranks, device: torch.device | None = None) -> Rec
         batch_dependence=list(_union(dict.fromkeys(own.batch_dependence), ranks)),
         not_compared=list(_union(dict.fromkeys(own.not_compared), ranks)),
         unseen=list(_union(dict.fromkeys(own.unseen), ranks)),
+        follows=own.follows,
+        model=own.model,
+        backends=tuple(_union(dict.fromkeys(own.backends), ranks)),
+        versions=own.versions,
     )
     own_steps = {step.number: step for step in own.steps}
     for number in numbers:

@@ -106,9 +106,16 @@ def data_differs(pair: StepPair) -> Finding | None:
     return pair.finding(codes.DATA_DIFFERS, [seen, origin, remedy], "data", ranks=ranks)
 
 
+def have_samples(pair: StepPair) -> bool:
+    return bool(_samples(pair.job)) and bool(_samples(pair.reference))
+
+
+def should_draw_alike(runs: Runs) -> bool:
+    return runs.kind == "resumed" and runs.job.ranks == runs.reference.ranks
+
+
 def random_differs(pair: StepPair, gradients_differ: bool) -> Finding | None:
-    """Only a resumed run on as many ranks should draw the same numbers."""
-    if pair.runs.kind != "resumed" or pair.runs.job.ranks != pair.runs.reference.ranks:
+    if not should_draw_alike(pair.runs):
         return None
     expected = {(one.rank, one.generator): one.state for one in pair.reference.random}
     differing = [one for one in pair.job.random if expected.get((one.rank, one.generator), one.state) != one.state]

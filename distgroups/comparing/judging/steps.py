@@ -11,7 +11,7 @@ from distgroups.base.report import Finding
 from distgroups.base.text import name_list
 from distgroups.comparing.judging import allowances, codes, gradients, inputs, reweighting, updates
 from distgroups.comparing.judging.pairs import Difference, Gap, Kind, Runs, StepPair, how_far, outside, times
-from distgroups.comparing.judging.verdict import Notes, Verdict
+from distgroups.comparing.judging.verdict import Notes, Verdict, clips
 from distgroups.comparing.record import Record
 
 _BEYOND_DOUBT = 30  # times the allowance. Rounding that was not measured is not expected to reach this.
@@ -56,6 +56,7 @@ def _judge_steps(notes: Notes) -> None:
         if job_step.is_skipped != reference_step.is_skipped:
             notes.unseen.append(f"steps from {pair.number} on: a loss scaler skipped that step in one run only")
             return
+        notes.note_checked("rates", any("lr" in tensor.options for tensor in job_step.tensors.values()))
         notes.add(updates.schedule_differs(pair))  # it ends nothing: updates are compared for each unit of their rate
         if is_reported:
             return
@@ -65,19 +66,29 @@ def _judge_steps(notes: Notes) -> None:
 
 
 def _first_difference(pair: StepPair, notes: Notes) -> Difference | None:
+    # A run that follows the job is given its weights, and works out its own buffers.
+    notes.note_checked("starting weights", not pair.runs.reference.follows)
+    notes.note_checked("buffers", bool(pair.job.buffers.keys() & pair.reference.buffers.keys()))
+    notes.note_checked("samples", inputs.have_samples(pair))
     for finding in (None if pair.earlier else inputs.start_differs(pair), inputs.data_differs(pair)):
         if finding is not None and not notes.ignores(finding):
             return Difference(finding)
     if pair.job.is_skipped or pair.reference.is_skipped:
         return None
     gaps = notes.gradients[pair.number] = allowances.gradient_gaps(pair)
+    notes.note_checked("gradients", any(gap.size for gap in gaps))
     without_noise = allowances.gradient_gaps(pair, with_noise=False)
     if outside(without_noise) and reweighting.is_mean_of_means(pair, without_noise):  # no noise follows the targets
         return Difference(gradients.explain(pair, without_noise))
     if outside(gaps):
         return _gradient_difference(pair, gaps)
     notes.add(inputs.random_differs(pair, gradients_differ=False))
-    finding = updates.clip_differs(pair, gaps, allowances.clipped_gaps(pair, gaps)) or updates.options_differ(pair)
+    notes.note_checked("random state", inputs.should_draw_alike(pair.runs) and bool(pair.job.random))
+    finding = updates.clip_differs(pair, gaps, allowances.clipped_gaps(pair, gaps))
+    notes.note_checked("clipping", finding is not None or clips(pair))
+    if finding is None:
+        finding = updates.options_differ(pair)
+        notes.note_checked("options", any(job.options and other.options for job, other in pair.tensors.values()))
     return _update_difference(pair, gaps, notes) if finding is None else Difference(finding)
 
 
@@ -110,6 +121,7 @@ def _update_difference(pair: StepPair, gradient_gaps: list[Gap], notes: Notes) -
     if len(notes.same) < len(pair.earlier):  # the optimizer's state remembers an ignored difference
         return None
     gaps = notes.updates[pair.number] = allowances.update_gaps(pair, updates.applied_rate_ratios(pair))
+    notes.note_checked("updates", any(gap.size for gap in gaps))
     wrong = updates.wrong_updates(pair, gaps, gradient_gaps)
     if not wrong:
         return None

@@ -22,6 +22,10 @@ class Verdict:
     wants_noise: bool = False  # rounding may be the cause: measure it with `noise.with_noise`, and judge again
     gradient_distance: float | None = None  # the largest of any step, as a share of the reference's whole gradient
     update_distance: float | None = None
+    # By the step's number. The last may be of a step that differs.
+    gradients: dict[int, list[Gap]] = field(default_factory=dict, compare=False, repr=False)
+    updates: dict[int, list[Gap]] = field(default_factory=dict, compare=False, repr=False)
+    checked: tuple[str, ...] = ()  # what both runs had, and was compared in some step
 
     def __str__(self) -> str:
         findings = tuple(map(_with_line, self.report.findings))
@@ -48,6 +52,11 @@ class Notes:
     # By the step's number. The last may be of a step that differs.
     gradients: dict[int, list[Gap]] = field(default_factory=dict)
     updates: dict[int, list[Gap]] = field(default_factory=dict)
+    checked: list[str] = field(default_factory=list)
+
+    def note_checked(self, topic: str, had_values: bool) -> None:
+        if had_values and topic not in self.checked:
+            self.checked.append(topic)
 
     def ignores(self, finding: Finding) -> bool:
         """Whether it does. The summary then says so."""
@@ -74,6 +83,9 @@ class Notes:
             wants_noise=self.wants_noise,
             gradient_distance=_largest_distance(self.gradients),
             update_distance=_largest_distance(self.updates),
+            gradients=self.gradients,
+            updates=self.updates,
+            checked=tuple(self.checked),
         )
 
     def _sensitivity(self) -> list[str]:
@@ -103,7 +115,7 @@ class Notes:
                 unseen.append(f"the optimizer's step: every {title} is zero or was not recorded")
         if runs.kind != "resumed" and runs.counts() and all(map(_has_even_batches, self.same)):
             unseen.append("a mean of means: all batches had one number of targets. Compare on samples of uneven length")
-        if not any(map(_clips, self.same)):
+        if not any(map(clips, self.same)):
             unseen.append("clipping: none was seen to change a gradient in these steps")
         return unseen
 
@@ -124,7 +136,7 @@ def _has_even_batches(pair: StepPair) -> bool:
     return len(counts) == 1 and None not in counts
 
 
-def _clips(pair: StepPair) -> bool:
+def clips(pair: StepPair) -> bool:
     return any(
         length(tensor.clipped - tensor.gradient) > 1e-5 * length(tensor.gradient)
         for tensor in pair.reference.tensors.values()
