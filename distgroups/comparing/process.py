@@ -7,7 +7,6 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -27,19 +26,21 @@ from distgroups.comparing import draws, record_file, samples
 from distgroups.comparing.recording import Recording
 from distgroups.comparing.scratch import Scratch
 from distgroups.comparing.settings import (
+    SECONDS_TO_BE_ENDED,
     VARIABLE,
     Alone,
     CannotCompareError,
     Process,
     RunFolder,
     RunSettings,
+    process_name,
     write_json,
 )
 from distgroups.comparing.totals import add_up
 from distgroups.watching.models import remember_modules_before_freezing
 
 _PATIENCE = 120.0  # seconds that a rank waits for the others to reach the last step
-_SECONDS_TO_BE_ENDED = 10.0
+_POLL_SECONDS = 0.1
 _MOST_SERVED = 4096  # batches in one step of the reference
 
 
@@ -59,7 +60,13 @@ def _wait_to_be_ended(folder: RunFolder) -> NoReturn:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         folder.cut_off.touch()
-        time.sleep(_SECONDS_TO_BE_ENDED)
+        mark = folder.waiting / process_name(os.getpid())
+        mark.touch()
+        deadline = time.monotonic() + SECONDS_TO_BE_ENDED
+        while not folder.may_end.exists() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if folder.may_end.exists():
+            mark.unlink()
     finally:
         os._exit(1)
 
@@ -228,4 +235,4 @@ class RecordedProcess:
 
     def _leave_reason(self, reason: str) -> None:
         with contextlib.suppress(OSError):
-            (self._folder.reasons / f"{socket.gethostname()}-{os.getpid()}").write_text(reason)
+            (self._folder.reasons / process_name(os.getpid())).write_text(reason)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from distgroups.comparing.record import Precision
+from distgroups.watching import handover
 
-# The path of a run's settings. DeepSpeed's launcher passes a variable on to other machines if it has this prefix.
-VARIABLE = "PYTHON_DISTGROUPS_COMPARE"
+VARIABLE = handover.COMPARE  # the path of a run's settings
+SECONDS_TO_BE_ENDED = 10.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class RunFolder:
         self.path = Path(path)
         self.settings = self.path / "settings.json"
         self.record = self.path / "record"
-        self.cut_off = self.path / "cut-off"  # it is there once a process waits to be ended
+        self.cut_off = self.path / "cut-off"
+        self.waiting = self.path / "waiting"  # a file for each process that waits to be ended
+        self.may_end = self.path / "may-end"  # it is there once the command has ended all that it can reach
         self.feed = self.path / "feed.json"
         self.process = self.path / "process.json"
         self.reasons = self.path / "reasons"  # a file for each process that could not go on
@@ -80,8 +84,13 @@ class RunFolder:
         self.scratch = self.path / "scratch"
 
     def make(self) -> None:
-        for folder in (self.reasons, self.samples, self.weights, self.scratch):
+        for folder in (self.waiting, self.reasons, self.samples, self.weights, self.scratch):
             folder.mkdir(parents=True)
+
+
+def process_name(pid: int) -> str:
+    """Of a process on this machine, among those of all machines."""
+    return f"{socket.gethostname()}-{pid}"
 
 
 def write_json(path: Path, value: Any) -> None:

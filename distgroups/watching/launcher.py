@@ -6,29 +6,37 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from distgroups.base.errors import ConfigError
 from distgroups.base.patches import Patches
+from distgroups.watching import handover
 from distgroups.watching.signals import Relay, Witness
 
 POLL_SECONDS = 0.2
-_STARTUP_FOLDER = Path(__file__).with_name("startup")
 
 
 @contextlib.contextmanager
 def launched(
     command: Sequence[str], environment: Mapping[str, str], directory: str | None = None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Relay]]:
-    python_path = os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), environment.get("PYTHONPATH")]))
     with contextlib.closing(Witness(command)) as witness, Patches() as patches:
         # The job starts first, so that it inherits the signals that we were told to ignore, as by nohup.
         try:
             job = subprocess.Popen(
-                command, env={**environment, "PYTHONPATH": python_path}, cwd=directory, close_fds=False
+                _keeping_our_path(command), env=handover.packed(environment), cwd=directory, close_fds=False
             )
         except OSError as error:
             raise ConfigError(
                 f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, as in: -- python train.py"
             ) from error
         yield job, Relay(job, witness, patches)
+
+
+def _keeping_our_path(command: Sequence[str]) -> list[str]:
+    """``env PYTHONPATH=src python train.py`` would run without our hooks."""
+    words = list(command)
+    if os.path.basename(words[0]) == "env":
+        for index, word in enumerate(words):
+            if word.startswith("PYTHONPATH="):
+                words[index] = "PYTHONPATH=" + handover.with_startup_folder(word.removeprefix("PYTHONPATH="))
+    return words

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-VARIABLE = "DISTGROUPS_WATCH"
+from distgroups.watching import handover
+
+VARIABLE = handover.WATCH
 
 
 class Settings(NamedTuple):
@@ -14,6 +16,7 @@ class Settings(NamedTuple):
     stop: bool = False
     ignore: tuple[str, ...] = ()
     folder: str | None = None  # where each process leaves its `Status` for the command
+    draws_curves: bool = False  # for a report
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())

@@ -8,7 +8,6 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_COMPARISON = "PYTHON_DISTGROUPS_COMPARE"
 _HOOKED = (
     "accelerate",
     "deepspeed",
@@ -63,7 +62,7 @@ def _load(*path: str) -> dict:  # type: ignore[type-arg]
     return runpy.run_path(os.path.join(os.path.dirname(os.path.dirname(_FOLDER)), *path))
 
 
-def _guard_files(settings_path: str) -> None:
+def _guard_files(settings_path: str, patches: object) -> None:
     """Before the script's first line, which may remove a checkpoint."""
     import json
     import pathlib
@@ -73,7 +72,7 @@ def _guard_files(settings_path: str) -> None:
         if not settings["may_save"]:
             folder = pathlib.Path(settings["folder"], "scratch")
             scratch = _load("comparing", "scratch.py")["Scratch"](folder, settings["started_at"])
-            scratch.guard_files(_load("base", "patches.py")["PROCESS_WIDE"])
+            scratch.guard_files(patches)
     except Exception as error:
         advice = "On several machines, pass --report with a path on a disk that they share."
         print(f"distgroups: cannot guard the files of {os.uname().nodename}: {error!r}. {advice}", file=sys.stderr)
@@ -82,8 +81,12 @@ def _guard_files(settings_path: str) -> None:
 
 def _wait_for_torch() -> None:
     when_imported = _load("base", "imports.py")["when_imported"]
-    if _COMPARISON in os.environ:
-        _guard_files(os.environ[_COMPARISON])
+    patches = _load("base", "patches.py")["PROCESS_WIDE"]
+    handover = _load("watching", "handover.py")
+    handover["unpack"]()
+    handover["follow_launchers"](patches, when_imported)
+    if handover["COMPARE"] in os.environ:
+        _guard_files(os.environ[handover["COMPARE"]], patches)
         when_imported("torch", _arm_comparison)
         when_imported("distgroups", _import_torch)
         sys.meta_path.insert(0, _TorchFirst())
