@@ -12,6 +12,7 @@ from distgroups.base.errors import DistgroupsError
 from distgroups.catalog import Catalog
 from distgroups.comparing.record import Record, Tensor
 from distgroups.comparing.tensors import Tensors
+from distgroups.reporting.versions import loaded_versions
 from distgroups.sharding.pieces import dtype_name
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -35,6 +36,7 @@ def describe_model(record: Record, tensors: Tensors) -> None:
         shape = tensors.live.shape(tensors.live.buffers[name].tensor)
         record.tensors[name] = Tensor(shape, dtype_name(piece.data.dtype), line=_line_of(name, tensors))
     record.batch_dependence = list(_batch_dependence(tensors))
+    record.versions = loaded_versions()
     record.model = tensors.live.root.cls.__name__
     backends = (tensors.live.adapter(slot.param).name(slot.param) for slot in tensors.slots)
     record.backends = tuple(dict.fromkeys(backend for backend in backends if backend != "plain"))

@@ -96,7 +96,7 @@ def test_accelerate_passes_the_settings_on_and_leaves_none_for_the_next_job(tmp_
     assert (tmp_path / "arrived").read_text() == f"{settings}\n"
     left = (tmp_path / ".deepspeed_env").read_text().splitlines()
     assert [line for line in left if "DISTGROUPS" in line.partition("=")[0]] == []
-    assert "PYTHONPATH=/users" in left
+    assert f"PYTHONPATH=/users:{tmp_path}" in left
 
 
 def test_a_path_that_the_command_sets_with_env_keeps_our_hooks(capfd):
