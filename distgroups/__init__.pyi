@@ -20,6 +20,7 @@ from .catalog import retie as retie
 from .checkpoint import Checkpoints as Checkpoints
 from .checkpoint import LoadResult as LoadResult
 from .checkpoint import digest as digest
+from .checkpoint import gather as gather
 from .checkpoint import load as load
 from .checkpoint import save as save
 from .checkpoint import update as update

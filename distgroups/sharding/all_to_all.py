@@ -1,4 +1,4 @@
-"""Copy tensors between all pairs of ranks at once, through buffers of a bounded size."""
+"""Copy tensors between any pairs of ranks at once, or from one to all, through buffers of a bounded size."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import bisect
 import itertools
 import json
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from distgroups.ranks import heartbeat
 from distgroups.ranks.collectives import this_rank
-from distgroups.sharding.pieces import Piece, host_memory
+from distgroups.sharding.pieces import Piece, as_bytes, host_memory
 from distgroups.sharding.tiles import boxes_of_range
 
 _ALIGNMENT = 16  # bytes. A cut at a multiple of it falls between two elements of any dtype.
@@ -50,14 +50,26 @@ class AllToAll:
 
     def swap_json(self, messages: Mapping[int, Any]) -> dict[int, Any]:
         """Collective. Send each rank its own message, if it has one, and return those for this rank by sender."""
-        encoded = [json.dumps(messages[rank]).encode() if rank in messages else b"" for rank in self.members]
-        sent_sizes = [len(text) for text in encoded]
-        one_each = [1] * len(self.members)
-        received_sizes = self._swap(torch.tensor(sent_sizes, device=self.device), one_each, one_each).tolist()
-        sent = torch.tensor(list(b"".join(encoded)), dtype=torch.uint8, device=self.device)
-        received = self._swap(sent, sent_sizes, received_sizes).cpu().split(received_sizes)
-        texts = zip(self.members, received, strict=True)
-        return {rank: json.loads(bytes(text.tolist())) for rank, text in texts if text.numel()}
+        texts = {rank: json.dumps(message) for rank, message in messages.items()}
+        longest = self.largest([len(texts.get(rank, "")) for rank in self.members])
+        lengths = {rank: length for rank, length in zip(self.members, longest, strict=True) if length}
+        senders = self._senders_to_this_rank(list(lengths), messages.keys())
+        outgoing = {rank: [text_as_tensor(text.ljust(lengths[rank]))] for rank, text in texts.items()}
+        incoming = {rank: [torch.empty(lengths[self.rank], dtype=torch.uint8, device="cpu")] for rank in senders}
+        self.copy(outgoing, incoming, rounds=1)
+        return {rank: json.loads(bytes(host_memory(text))) for rank, (text,) in incoming.items()}
+
+    def _senders_to_this_rank(self, receivers: list[int], own_receivers: Collection[int]) -> list[int]:
+        """Collective. An all-reduce tells them, since it needs no connection between the pairs."""
+        if len(self.members) == 1 or not receivers:
+            return list(own_receivers)
+        sends = torch.zeros(len(receivers), len(self.members), dtype=torch.uint8, device=self.device)
+        own_column = torch.tensor([rank in own_receivers for rank in receivers], device=self.device)
+        sends[:, self.members.index(self.rank)].copy_(own_column)
+        dist.all_reduce(sends, dist.ReduceOp.MAX, group=self._group)
+        if self.rank not in receivers:
+            return []
+        return list(itertools.compress(self.members, sends[receivers.index(self.rank)].tolist()))
 
     def gather_objects(self, value: Any, receiver: int) -> list[Any]:
         """Collective. On `receiver`, the values of all ranks. Elsewhere, an empty list.
@@ -88,30 +100,81 @@ class AllToAll:
         """
         for source, target in zip(outgoing.get(self.rank, ()), incoming.get(self.rank, ()), strict=True):
             target.copy_(source)
-        sending = [_Lane(() if rank == self.rank else outgoing.get(rank, ()), rounds) for rank in self.members]
-        receiving = [_Lane(() if rank == self.rank else incoming.get(rank, ()), rounds) for rank in self.members]
+        if len(self.members) == 1:
+            return
+        sending, receiving = self._lanes(outgoing, rounds), self._lanes(incoming, rounds)
         for number in range(rounds):
             self._run_round(sending, receiving, number)
             heartbeat.beat()
 
-    def _run_round(self, sending: list[_Lane], receiving: list[_Lane], number: int) -> None:
-        sent_sizes = [lane.size_in_round(number) for lane in sending]
-        received_sizes = [lane.size_in_round(number) for lane in receiving]
-        sent = torch.empty(sum(sent_sizes), dtype=torch.uint8, device=self.device)
-        for lane, buffer in zip(sending, sent.split(sent_sizes), strict=True):
-            for part, place in lane.places(buffer, number):
+    @torch.no_grad()
+    def broadcast(self, tensors: Sequence[torch.Tensor], sender: int) -> None:
+        """Collective: one broadcast for each bucket. It fills the other ranks' tensors with those of `sender`."""
+        if len(self.members) == 1:
+            return
+        rounds = _divide_up(sum(tensor.nbytes for tensor in tensors), self.bucket_bytes)
+        lane = _Lane(tensors, rounds)
+        for number in range(rounds):
+            buffer = torch.empty(lane.size_in_round(number), dtype=torch.uint8, device=self.device)
+            places = list(lane.places(buffer, number))
+            if len(places) == 1 and _can_stand_in(places[0][0], buffer):
+                buffer, places = as_bytes(places[0][0]), []
+            if self.rank == sender:
+                for part, place in places:
+                    place.copy_(part)
+            dist.broadcast(buffer, sender, group=self._group)
+            if self.rank != sender:
+                for part, place in places:
+                    part.copy_(place)
+
+    def _lanes(self, tensors: TensorsByRank, rounds: int) -> dict[int, _Lane]:
+        """For the other ranks that have any, in the group's order."""
+        return {rank: _Lane(tensors[rank], rounds) for rank in self.members if rank in tensors and rank != self.rank}
+
+    def _run_round(self, sending: dict[int, _Lane], receiving: dict[int, _Lane], number: int) -> None:
+        sent, received = self._parcels(sending, number), self._parcels(receiving, number)
+        for rank, parcel in sent.by_rank.items():
+            for part, place in sending[rank].places(parcel, number):
                 place.copy_(part)
-        received = self._swap(sent, sent_sizes, received_sizes)
-        for lane, buffer in zip(receiving, received.split(received_sizes), strict=True):
-            for part, place in lane.places(buffer, number):
+        if self.device.type == "cpu":
+            self._swap_with_all(sent, received)
+        else:
+            self._swap_in_pairs(sent, received)
+        for rank, parcel in received.by_rank.items():
+            for part, place in receiving[rank].places(parcel, number):
                 part.copy_(place)
 
-    def _swap(self, sent: torch.Tensor, sent_sizes: list[int], received_sizes: list[int]) -> torch.Tensor:
-        if len(self.members) == 1:
-            return sent
-        received = sent.new_empty(sum(received_sizes))
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
-        return received
+    def _parcels(self, lanes: dict[int, _Lane], number: int) -> _Parcels:
+        sizes = {rank: size for rank, lane in lanes.items() if (size := lane.size_in_round(number))}
+        buffer = torch.empty(sum(sizes.values()), dtype=torch.uint8, device=self.device)
+        return _Parcels(buffer, dict(zip(sizes, buffer.split(list(sizes.values())), strict=True)))
+
+    def _swap_with_all(self, sent: _Parcels, received: _Parcels) -> None:
+        """gloo has connected all pairs already. It counts a send as a collective, and `watch` needs equal counts."""
+        sizes = [side.sizes(self.members) for side in (received, sent)]
+        dist.all_to_all_single(received.buffer, sent.buffer, *sizes, group=self._group)
+
+    def _swap_in_pairs(self, sent: _Parcels, received: _Parcels) -> None:
+        """Under NCCL torch's all-to-all sends to every rank, if only 0 bytes, and each connection keeps GPU memory.
+
+        A rank may stay out of a batch of sends unless it is the group's first call. `swap_json` comes earlier.
+        """
+        calls = [dist.P2POp(dist.isend, parcel, rank, self._group) for rank, parcel in sent.by_rank.items()]
+        calls += [dist.P2POp(dist.irecv, parcel, rank, self._group) for rank, parcel in received.by_rank.items()]
+        if calls:
+            with torch.get_device_module(self.device).device(self.device):
+                for work in dist.batch_isend_irecv(calls):
+                    work.wait()
+
+
+class _Parcels(NamedTuple):
+    """What a rank sends in one round, or what it receives."""
+
+    buffer: torch.Tensor
+    by_rank: dict[int, torch.Tensor]  # its stretches, of which none is empty
+
+    def sizes(self, members: Sequence[int]) -> list[int]:
+        return [self.by_rank[rank].numel() if rank in self.by_rank else 0 for rank in members]
 
 
 class _Lane:
@@ -140,6 +203,15 @@ class _Lane:
             for part in _elements(tensor, first, stop):
                 yield part, buffer.narrow(0, position, part.nbytes).view(part.dtype).view(part.shape)
                 position += part.nbytes
+
+
+def text_as_tensor(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def _can_stand_in(tensor: torch.Tensor, buffer: torch.Tensor) -> bool:
+    """Whether a collective can take the tensor's own memory in place of the buffer's."""
+    return tensor.is_contiguous() and (tensor.nbytes, tensor.device) == (buffer.nbytes, buffer.device)
 
 
 def _elements(tensor: torch.Tensor, start: int, stop: int) -> list[torch.Tensor]:

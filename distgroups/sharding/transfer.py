@@ -11,14 +11,17 @@ An owner that can hold its tensors gets them whole, and may send them back. One 
     transfer.gather(pieces, wholes)
     transfer.scatter(wholes, pieces)
 
-An owner that cannot, such as the writer of a file, gets their elements in the order of the routes, a bucket at a time:
+`gather_some` does that for a few of the tensors, so that an owner need not hold all at once.
+
+An owner that cannot hold even one, such as the writer of a file, gets their elements in the order of the routes, a
+bucket at a time:
 
     def write(spans):
         for span in spans:
-            file.write(host_memory(on_host := as_bytes(span.data).cpu()))
+            file.write(host_memory(as_bytes(span.data)))
 
     with ranks.fail_together(long_running=True):
-        transfer.stream(pieces, write)
+        transfer.stream(pieces, write, ranks)
 
 For `gather` and `stream` each element must come from one rank, so of several replicas only one gives its region.
 `scatter` fills every region that was given, so all replicas may give theirs.
@@ -30,21 +33,25 @@ rank moves. A rank tells its regions to the owners alone, so nobody holds a tabl
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from distgroups.base.errors import BackendError, ConfigError
+from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.pieces import Piece, Region, Shape
 from distgroups.sharding.tiles import boxes_of_range, intersection
 
 BUCKET_BYTES = 64 << 20
+_PATIENCE_SECONDS = 5.0  # for which the ranks wait for a slow owner inside a collective
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -68,7 +75,7 @@ class Route(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Elements that lie in a row in a flattened tensor. `data` has one dimension, and may be on the GPU."""
+    """Elements that lie in a row in a flattened tensor. `data` has one dimension, and is on the host."""
 
     key: Hashable
     start: int  # in elements
@@ -100,6 +107,7 @@ class Transfer(Generic[Key]):
         if not {route.owner for route in routes.values()} <= set(self._wire.members):
             raise ValueError("an owner is not in the group")
         self._keys = list(routes)
+        self._numbers = {key: number for number, key in enumerate(routes)}
         self._routes = list(routes.values())
         self.owned = {key: route for key, route in routes.items() if route.owner == self._wire.rank}
         self._holders = self._tell_owners()  # by the number of an owned route: each holder's regions, by rank
@@ -109,46 +117,60 @@ class Transfer(Generic[Key]):
     def gather(self, pieces: Mapping[Key, Piece], wholes: Mapping[Key, torch.Tensor]) -> None:
         """Copy the pieces into their owners' `wholes`, which are contiguous. Collective."""
         self._require_covered()
-        held, owned = self._held_views(pieces, self._all_ranges()), self._views_of_wholes(wholes)
+        ranges = self._ranges(self._keys)
+        held, owned = self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges)
         self._wire.copy(held, owned, self._rounds_for_all(held, owned))
+
+    def gather_some(
+        self, keys: Iterable[Key], pieces: Mapping[Key, Sequence[Piece]], wholes: Mapping[Key, torch.Tensor]
+    ) -> None:
+        """As `gather`, for some of the tensors. It is meant for those of one owner."""
+        self._require_covered()
+        ranges = self._ranges(keys)
+        nbytes = sum(one.stop * self._routes[one.number].dtype.itemsize for one in ranges)
+        rounds = math.ceil(nbytes / self._wire.bucket_bytes)
+        self._wire.copy(self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges), rounds)
 
     def scatter(self, wholes: Mapping[Key, torch.Tensor], pieces: Mapping[Key, Piece]) -> None:
         """Copy the owners' `wholes` into the pieces. Collective."""
-        held, owned = self._held_views(pieces, self._all_ranges()), self._views_of_wholes(wholes)
+        ranges = self._ranges(self._keys)
+        held, owned = self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges)
         self._wire.copy(owned, held, self._rounds_for_all(held, owned))
 
     def stream(
-        self,
-        pieces: Mapping[Key, Piece | Sequence[Piece]],
-        consume: Callable[[list[Span]], None],
-        meet: Callable[[], None] | None = None,
+        self, pieces: Mapping[Key, Piece | Sequence[Piece]], consume: Callable[[list[Span]], None], ranks: Ranks
     ) -> None:
         """Call `consume` on each owner with each bucket of its tensors, which it may keep. Collective.
 
         A tensor may be spread over several buckets, and an empty one is in none. If `consume` raises, all ranks
         stop at the next bucket. Only its own rank raises the error, so call this inside `fail_together`.
-        Where `consume` may be slow, pass `ranks.barrier` as `meet`, so that nobody waits for it inside a collective.
+
+        `consume` runs in a thread, so that its rank can say when it is slow. Only then do the ranks wait for it at a
+        barrier of `ranks`, which hears its heartbeat and can name it. That costs too much to do for every bucket.
         """
         self._require_covered()
-        failure = None
-        for ranges in _buckets(self._routes, self._wire.bucket_bytes):
-            spans = {one: self._empty_span(one) for one in ranges if self._routes[one.number].owner == self._wire.rank}
-            held = self._held_views(pieces, ranges)
-            owned = self._owned_views({one: span.data for one, span in spans.items()})
-            if meet is not None:
-                meet()
-            rounds, has_failed = self._wire.largest([self._wire.rounds_needed(held, owned), failure is not None])
-            if has_failed:
-                break
-            self._wire.copy(held, owned, rounds)
-            try:
+        patience = min(_PATIENCE_SECONDS, ranks.timeout / 10)
+        consuming: futures.Future[None] = futures.Future()
+        consuming.set_result(None)
+        with futures.ThreadPoolExecutor(1, "distgroups-stream") as thread:
+            for ranges in _buckets(self._routes, self._wire.bucket_bytes):
+                is_slow = bool(futures.wait([consuming], patience).not_done)
+                has_failed = not is_slow and consuming.exception() is not None
+                flat = {one: self._empty(one) for one in ranges if self._routes[one.number].owner == self._wire.rank}
+                held, owned = self._held_views(pieces, ranges), self._owned_views(flat)
+                own = [self._wire.rounds_needed(held, owned), is_slow, has_failed]
+                rounds, any_is_slow, any_has_failed = self._wire.largest(own)
+                if any_has_failed:
+                    break
+                if any_is_slow:
+                    consuming.result()
+                    ranks.barrier()
+                self._wire.copy(held, owned, rounds)
+                spans = [Span(self._keys[one.number], one.start, data.cpu()) for one, data in flat.items()]
                 if spans:
-                    consume(list(spans.values()))
-            except Exception as error:
-                failure = error
-            del spans, owned  # before the next bucket is allocated
-        if failure is not None:
-            raise failure
+                    consuming = thread.submit(contextvars.copy_context().run, consume, spans)
+                del flat, owned, spans  # before the next bucket is allocated
+        consuming.result()
 
     def _tell_owners(self) -> dict[int, dict[int, list[Region]]]:
         messages = defaultdict(list)
@@ -185,12 +207,12 @@ class Transfer(Generic[Key]):
             (self._rounds,) = self._wire.largest([self._wire.rounds_needed(held, owned)])
         return self._rounds
 
-    def _all_ranges(self) -> list[_Range]:
-        return [_Range(number, 0, route.numel) for number, route in enumerate(self._routes)]
+    def _ranges(self, keys: Iterable[Key]) -> list[_Range]:
+        numbers = (self._numbers[key] for key in keys)
+        return [_Range(number, 0, self._routes[number].numel) for number in numbers]
 
-    def _empty_span(self, one: _Range) -> Span:
-        data = torch.empty(one.stop - one.start, dtype=self._routes[one.number].dtype, device=self._wire.device)
-        return Span(self._keys[one.number], one.start, data)
+    def _empty(self, one: _Range) -> torch.Tensor:
+        return torch.empty(one.stop - one.start, dtype=self._routes[one.number].dtype, device=self._wire.device)
 
     def _held_views(
         self, pieces: Mapping[Key, Piece | Sequence[Piece]], ranges: Iterable[_Range]
@@ -209,9 +231,11 @@ class Transfer(Generic[Key]):
                     views[route.owner] += [piece.part(box).data for box in _boxes_in_range(region, one)]
         return views
 
-    def _views_of_wholes(self, wholes: Mapping[Key, torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+    def _views_of_wholes(
+        self, wholes: Mapping[Key, torch.Tensor], ranges: Iterable[_Range]
+    ) -> dict[int, list[torch.Tensor]]:
         flat = {}
-        for one in self._all_ranges():
+        for one in ranges:
             key, route = self._keys[one.number], self._routes[one.number]
             if route.owner == self._wire.rank:
                 if (wholes[key].numel(), wholes[key].dtype) != (route.numel, route.dtype):

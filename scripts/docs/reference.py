@@ -38,7 +38,7 @@ SECTIONS = {
     "Plan": "Plan where Selector Rule Recipe",
     "Recipes": " ".join(f"recipes.{name}" for name in dg.recipes.__all__),
     "Checking a job": "watch verify Report Finding Layout group_stats before_step",
-    "Checkpoints": "Checkpoints save load update LoadResult digest",
+    "Checkpoints": "Checkpoints save load gather update LoadResult digest",
     "Optimizers": "WholeTensorOptimizer",
     "Frameworks": "create_accelerator prepare prepare_trainer lightning_callback",
     "Configs": "accelerate_config deepspeed_config check_accelerate_config check_deepspeed_config",

@@ -52,7 +52,7 @@ def there_and_back(members, group, bucket_bytes):
     transfer = Transfer(routes, group, bucket_bytes=bucket_bytes)
 
     buckets = []
-    transfer.stream(pieces, buckets.append)
+    transfer.stream(pieces, buckets.append, Ranks("save", group, 30))
     assert all(sum(span.data.nbytes for span in bucket) <= max(bucket_bytes, 16) for bucket in buckets)
     spans = [span for bucket in buckets for span in bucket]
     assert all(torch.equal(span.data, wholes[span.key].flatten()[span.start :][: len(span.data)]) for span in spans)
@@ -93,7 +93,7 @@ def buffer_sizes(count, numel, cut):
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         transfer.gather(pieces, {key: torch.empty(numel) for key in transfer.owned})
         gather_calls = spy.call_count
-        transfer.stream(pieces, lambda spans: None)
+        transfer.stream(pieces, lambda spans: None, Ranks("save", None, 30))
     return gather_calls, max(buffer.nbytes for call in spy.call_args_list for buffer in call.args[:2])
 
 
@@ -117,7 +117,7 @@ def replicas_and_faults():
     with pytest.raises(BackendError, match="pieces of w do not make up"):
         replicated.gather(pieces, {"w": torch.zeros(5)})
     with pytest.raises(BackendError, match="pieces of w do not make up"):
-        Transfer({"w": Route((5,), torch.float32, 1, None)}).stream({}, print)
+        Transfer({"w": Route((5,), torch.float32, 1, None)}).stream({}, print, Ranks("save", None, 30))
 
     buckets = []
 
@@ -127,8 +127,9 @@ def replicas_and_faults():
             raise OSError("disk full")
 
     _, routes, pieces = example([0, 1, 2])
-    with pytest.raises(RankError, match=r"On rank 1: OSError: disk full"), Ranks("save", None, 30).fail_together():
-        Transfer(routes, bucket_bytes=64).stream(pieces, write)
+    saving = Ranks("save", None, 30)
+    with pytest.raises(RankError, match=r"On rank 1: OSError: disk full"), saving.fail_together():
+        Transfer(routes, bucket_bytes=64).stream(pieces, write, saving)
     return len(buckets)
 
 

@@ -16,7 +16,7 @@ from torch.utils import _device, _pytree
 CARD = torch.device("cuda", 1)
 _HOST = torch.device("cpu")
 _MAY_MIX = {"copy_", "__getitem__", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
-_COLLECTIVES = (dist.all_reduce, dist.all_to_all_single)
+_COLLECTIVES = (dist.all_reduce, dist.all_to_all_single, dist.broadcast)
 
 
 def _is_on_card(tensor):
@@ -46,6 +46,7 @@ class FakeCard(TorchFunctionMode):
         self.pinned = {}  # sizes, by address
         self.can_pin = True
         self.largest_collective = 0  # in bytes
+        self.peers = set()  # the ranks that NCCL would have connected this one to, for sends
         self._queued_copies = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -84,6 +85,8 @@ class FakeCard(TorchFunctionMode):
         if function in _COLLECTIVES:
             assert not on_host, f"NCCL cannot {name} a tensor on the host"
             self.largest_collective = max(self.largest_collective, *(tensor.nbytes for tensor in tensors))
+        if function is dist.all_to_all_single:  # whatever the sizes
+            self.peers |= set(range(dist.get_world_size())) - {dist.get_rank()}
         if len(on_host) == len(tensors):
             return function(*args, **kwargs)
         assert name != "numpy", "numpy cannot read the card"
@@ -97,6 +100,14 @@ class FakeCard(TorchFunctionMode):
         assert not any(one.ndim for one in on_host), f"{name} got tensors on two devices"
         result = function(*args, **kwargs)
         return result if name.endswith("_") else _put_on_card(result)
+
+    def batch_isend_irecv(self, calls):
+        assert _names_card(self.current_device)
+        for call in calls:
+            assert _is_on_card(call.tensor), "NCCL cannot send a tensor on the host"
+            self.largest_collective = max(self.largest_collective, call.tensor.nbytes)
+            self.peers.add(call.peer)
+        return [call.op(call.tensor, call.peer, call.group) for call in calls]
 
     def synchronize(self, device=None):
         assert _names_card(device or self.current_device)
@@ -133,6 +144,8 @@ def fake_card():
         "get_rng_state": lambda device: torch.zeros(16, dtype=torch.uint8, device=_HOST),
         "set_rng_state": lambda state, device: state.numpy(),
     }
-    as_nccl = mock.patch.object(dist, "get_backend_config", lambda group=None: "cuda:nccl")
+    as_nccl = mock.patch.multiple(
+        dist, get_backend_config=lambda group=None: "cuda:nccl", batch_isend_irecv=card.batch_isend_irecv
+    )
     with mock.patch.multiple(torch.cuda, **cuda), as_nccl, card:
         yield card

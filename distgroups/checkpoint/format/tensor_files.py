@@ -81,6 +81,19 @@ def require_known_dtypes(specs: Mapping[str, TensorSpec]) -> None:
             raise CheckpointError(f"{key} is {spec.dtype}, which safetensors cannot store. Cast it first.")
 
 
+def pack(specs: Specs, limit: int) -> list[Specs]:
+    """Fill files or buckets in order. A tensor of more than `limit` bytes gets one to itself."""
+    packs: list[Specs] = []
+    room = 0
+    for key, spec in specs.items():
+        if not packs or spec.nbytes > room:
+            packs.append({})
+            room = limit
+        packs[-1][key] = spec
+        room -= spec.nbytes
+    return packs
+
+
 def lay_out(specs: Mapping[str, TensorSpec], save_id: str) -> FileLayout:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt", names.SAVE_ID_KEY: save_id}}
     offsets = {}

@@ -55,7 +55,7 @@ def write_files(
                 for span in spans:
                     writer.write(span.data)
 
-            transfer.stream(pieces, write, meet=ranks.barrier)
+            transfer.stream(pieces, write, ranks)
 
 
 def choose_owners(sizes: Sequence[int], members: Sequence[int]) -> list[int]:

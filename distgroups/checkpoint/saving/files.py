@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distgroups.backends.libraries import peft_internals
 from distgroups.checkpoint.format import names
-from distgroups.checkpoint.format.tensor_files import Specs, require_known_dtypes
+from distgroups.checkpoint.format.tensor_files import Specs, pack, require_known_dtypes
 from distgroups.checkpoint.huggingface.original_format import StoredWeights, plan_writing
 from distgroups.checkpoint.huggingface.peft_format import PeftFiles, plan_peft_files
 from distgroups.checkpoint.saving.description import config_files
@@ -65,17 +65,8 @@ def place_in_files(whole: WholeState, original_format: bool, max_file_bytes: int
 
 
 def pack_files(specs: Specs, max_file_bytes: int) -> list[Specs]:
-    """Fill files in order. A tensor that is larger than the limit gets a file to itself."""
     require_known_dtypes(specs)
-    files: list[Specs] = []
-    room = 0
-    for key, spec in specs.items():
-        if not files or spec.nbytes > room:
-            files.append({})
-            room = max_file_bytes
-        files[-1][key] = spec
-        room -= spec.nbytes
-    return files
+    return pack(specs, max_file_bytes)
 
 
 def index_text(weight_files: Sequence[Specs], save_id: str, file_names: list[str]) -> str | None:

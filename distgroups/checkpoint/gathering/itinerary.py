@@ -1,0 +1,170 @@
+"""What the ranks agree on before a gather: which tensors, in which buckets, and who has their pieces.
+
+A loop gathers the same way at every step, so that is kept for as long as no rank's model changes in more than values.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from distgroups.base.errors import CheckpointError, PlanError
+from distgroups.base.text import name_list
+from distgroups.catalog import Catalog, Entry
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, pack
+from distgroups.checkpoint.gathering.values import cast_dtype
+from distgroups.checkpoint.huggingface.original_format import plan_writing
+from distgroups.checkpoint.split.agreement import owned
+from distgroups.checkpoint.split.global_view import GlobalView
+from distgroups.checkpoint.split.viewing import make_view
+from distgroups.checkpoint.state.inventory import require_storable
+from distgroups.checkpoint.state.job import State
+from distgroups.planning import Selector
+from distgroups.ranks.collectives import Ranks
+from distgroups.sharding.all_to_all import AllToAll
+from distgroups.sharding.layout import Layout
+from distgroups.sharding.pieces import Piece, dtype_name
+from distgroups.sharding.tiles import Tiling
+from distgroups.sharding.transfer import BUCKET_BYTES, Route, Transfer
+
+_KEPT_FOR_A_MODEL = 4
+
+Select = Callable[[Entry], Any]
+Pieces = Mapping[str, list[Piece]]  # those that this rank sends, by the key of the tensor that they go into
+
+
+class Request(NamedTuple):
+    """The arguments of a gather, but for its selector."""
+
+    dtype: torch.dtype | None
+    receiver: int  # that puts the tensors together
+    is_for_all: bool
+    original_format: bool
+    layout: Layout
+
+
+class Itinerary:
+    """Making one is collective. It holds no tensor."""
+
+    def __init__(self, state: State, request: Request, select: Select | None, ranks: Ranks) -> None:
+        self.request = request
+        self._outline = _outline(state)
+        self._view = view = make_view(state, request.layout, ranks)
+        with ranks.fail_at_next_collective():
+            self._selected = _select(view.whole, select)
+            state = view.rename(state)
+            own_specs = _listed_specs(state)
+        arguments = [str(request.dtype), request.receiver, request.is_for_all, request.original_format, self._selected]
+        view.require_same(arguments, own_specs, ranks)
+        all_specs = _join_specs(view.collect(own_specs, ranks), view)
+        with ranks.fail_at_next_collective():
+            self._choose_tensors(all_specs, state)
+            pieces = self._pieces(state, ranks)
+        self.id = ranks.broadcast(secrets.randbits(62))
+
+        routes = {}
+        for key, spec in self.specs.items():
+            regions = tuple(piece.region for piece in pieces[key])
+            routes[key] = Route(*spec, request.receiver, regions[0] if regions else None, regions[1:])
+        group, device = request.layout.group, state.live.accelerator_device()
+        self.transfer = Transfer(routes, group, bucket_bytes=BUCKET_BYTES, model_device=device)
+        self.wire = AllToAll(group, BUCKET_BYTES, device)
+        self.buckets = pack(self.specs, BUCKET_BYTES)
+
+    def serves(self, state: State, request: Request, select: Select | None) -> bool:
+        if request != self.request or _outline(state) != self._outline:
+            return False
+        return _select(self._view.whole, select) == self._selected
+
+    def pieces(self, state: State, ranks: Ranks) -> Pieces:
+        """They are the live memory, in its own dtype."""
+        return self._pieces(self._view.rename(state), ranks)
+
+    def _choose_tensors(self, all_specs: Specs, state: State) -> None:
+        """In the original format a tensor can be made of several, and comes whole if any of them is selected."""
+        specs = all_specs
+        self._tilings: dict[str, Tiling] = {}
+        if self.request.original_format:
+            specs, self._tilings = plan_writing(self._view.whole, state.live, all_specs)
+        keys_by_name = {name: [name] for name in all_specs}
+        keys_by_name |= {name: list(tiling.source_shapes) for name, tiling in self._tilings.items()}
+        keys = dict.fromkeys(key for name in self._selected or all_specs for key in keys_by_name[name])
+        self.specs = {key: specs[key]._replace(dtype=cast_dtype(specs[key].dtype, self.request.dtype)) for key in keys}
+        self._names = {name for name, its_keys in keys_by_name.items() if any(key in keys for key in its_keys)}
+
+    def _pieces(self, state: State, ranks: Ranks) -> Pieces:
+        weights = {name: weight for name, weight in state.weights.items() if name in self._names}
+        require_storable(weights)
+        held = {name: weight.piece for name, weight in weights.items()}
+        uncataloged = {name: one.value for name, one in state.module_values.items() if name in self._names}
+        _require_dense(uncataloged)
+        held |= {name: Piece.whole(buffer, self._view.replicas(name)) for name, buffer in uncataloged.items()}
+        pieces = defaultdict(list)
+        for name, piece in owned(held, ranks).items():
+            for key, part in self._tilings[name].split(piece) if name in self._tilings else [(name, piece)]:
+                pieces[key].append(part)
+        return pieces
+
+
+_KEPT: WeakKeyDictionary[nn.Module, deque[Itinerary]] = WeakKeyDictionary()
+
+
+def find_itinerary(state: State, request: Request, select: Select | None, ranks: Ranks) -> tuple[Itinerary, Pieces]:
+    """Collective, with one exchange where an earlier one serves on all ranks."""
+    with ranks.fail_at_next_collective():
+        kept = _KEPT.setdefault(state.live.root.module, deque(maxlen=_KEPT_FOR_A_MODEL))
+        found = next((one for one in kept if one.serves(state, request, select)), None)
+        pieces = {} if found is None else found.pieces(state, ranks)
+    is_same_everywhere = ranks.reduce(None if found is None else found.id, lambda ids: len(set(ids.values())) == 1)
+    if found is not None and is_same_everywhere:
+        return found, pieces
+    kept.appendleft(Itinerary(state, request, select, ranks))
+    return kept[0], kept[0].pieces(state, ranks)
+
+
+def _outline(state: State) -> list[Any]:
+    """All that an itinerary depends on besides the arguments."""
+    weights = [(one.spec, one.piece.region, one.piece.replicas) for one in state.weights.values()]
+    others = {name: TensorSpec.of(one.value) for name, one in state.module_values.items()}
+    return [dist.group.WORLD, state.live.accelerator_device(), state.catalog, weights, others]
+
+
+def _select(catalog: Catalog, select: Select | None) -> list[str] | None:
+    if select is None:
+        return None
+    names = [entry.name for entry in catalog.select(select)]
+    if not names:
+        hint = select.near_misses(catalog) if isinstance(select, Selector) else ""
+        raise PlanError(f"select={select!r} matches no parameter.{hint}")
+    return names
+
+
+def _listed_specs(state: State) -> list[Any]:
+    specs = {name: weight.spec for name, weight in state.weights.items()}
+    specs |= {name: TensorSpec.of(one.value) for name, one in state.module_values.items()}
+    return [(name, spec.shape, dtype_name(spec.dtype)) for name, spec in specs.items()]
+
+
+def _join_specs(of_shares: Iterable[list[Any]], view: GlobalView) -> Specs:
+    """In the order of the whole catalog."""
+    specs: Specs = {}
+    for listed in of_shares:
+        for name, shape, dtype in listed:
+            specs.setdefault(name, TensorSpec(tuple(shape), getattr(torch, dtype)))
+    return {entry.name: specs[entry.name] for entry in view.whole} | specs
+
+
+def _require_dense(buffers: Mapping[str, torch.Tensor]) -> None:
+    sparse = [name for name, buffer in buffers.items() if buffer.layout != torch.strided]
+    if sparse:
+        raise CheckpointError(
+            f"The buffers {name_list(sparse)} are sparse, and gather yields only dense tensors. "
+            'Pass select=where("*") for the parameters alone, or register them with persistent=False.'
+        )

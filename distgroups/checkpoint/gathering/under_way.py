@@ -1,0 +1,153 @@
+"""A gather under way, and how ranks stay in step while the user's code runs between the buckets.
+
+Before each bucket the ranks take a poll, which is one small all-reduce. An `update` that reads a gather takes one
+before each of its batches. The two are alike, so that a rank which is in one while another is in the other can tell.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+
+from distgroups.base.errors import ConfigError, RankError
+from distgroups.checkpoint.gathering.itinerary import Itinerary, Pieces
+from distgroups.ranks.collectives import Ranks
+
+Pair = tuple[str, torch.Tensor]
+
+_UNDER_WAY: WeakSet[Gathering] = WeakSet()
+
+
+class Poll(NamedTuple):
+    """What a rank says, and then the sums over all ranks."""
+
+    mark: int = 0  # a number that should be the same on all
+    gathering: int = 0
+    wanting: int = 0  # the next bucket
+    wanting_broadcast: int = 0
+    having: int = 0  # another batch, for an update
+    failed: int = 0
+
+    def taken(self, ranks: Ranks, device: torch.device | None) -> Poll:
+        """Collective."""
+        return Poll(*ranks.all_reduce_sum(self, device))
+
+
+def abandon_gathers() -> None:
+    """For when the ranks are out of step, and so one more collective call would hang."""
+    for gathering in _UNDER_WAY:
+        gathering.abandon()
+
+
+def others_wait_in_gather() -> bool:
+    """Whether this rank is the one receiver of a gather, which the others do not leave until it has all."""
+    return any(gathering.keeps_others_waiting for gathering in _UNDER_WAY)
+
+
+class Gathering(Iterator[Pair]):
+    """What `gather` returns. The ranks go on sending for as long as any of them is in the loop."""
+
+    def __init__(self, itinerary: Itinerary, pieces: Pieces, ranks: Ranks, device: torch.device | None) -> None:
+        self._itinerary = itinerary
+        self._pieces = pieces
+        self._ranks = ranks
+        self._device = device
+        self._buckets = deque(itinerary.buckets)  # that are yet to come
+        self._fetched: deque[Pair] = deque()
+        self._is_closed = False
+        _UNDER_WAY.add(self)
+
+    def __iter__(self) -> Iterator[Pair]:
+        """A generator, which ends with its loop even if the caller keeps this object."""
+        try:
+            while self._has_more():
+                yield self._fetched.popleft()
+        finally:
+            self.close()
+
+    def __next__(self) -> Pair:
+        if not self._has_more():
+            raise StopIteration
+        return self._fetched.popleft()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leave the loop. If the ranks turn out to be out of step, those that have stayed raise."""
+        if sys.is_finalizing() or not dist.is_initialized():
+            self.abandon()
+        with contextlib.suppress(RankError):
+            self.serve_others()
+
+    def serve_others(self) -> None:
+        self._is_closed = True
+        self._fetched.clear()
+        while self._buckets:
+            self._take_turn(is_wanted=False)
+
+    def abandon(self) -> None:
+        if self._buckets:
+            self._is_closed = True
+            self._buckets.clear()
+
+    @property
+    def keeps_others_waiting(self) -> bool:
+        return bool(self._buckets) and not self._itinerary.request.is_for_all and self._ranks.size > 1
+
+    def _has_more(self) -> bool:
+        if self._is_closed:
+            raise ConfigError("A gather serves one loop, and that has ended. Call it again, or keep its dict().")
+        if not self._fetched and self._buckets:
+            self._take_turn(is_wanted=True)
+        return bool(self._fetched)
+
+    def _take_turn(self, is_wanted: bool) -> None:
+        try:
+            poll = self._poll(is_wanted)
+            if poll.wanting:
+                pairs = self._fetch(is_broadcast=poll.wanting_broadcast > 0)
+                self._fetched.extend(pairs if is_wanted else ())
+                self._buckets.popleft()
+            else:
+                self._buckets.clear()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _poll(self, is_wanted: bool) -> Poll:
+        is_receiver = self._ranks.rank == self._itinerary.request.receiver
+        mark = self._itinerary.id + len(self._buckets)
+        own = Poll(mark, gathering=1, wanting=is_wanted, wanting_broadcast=is_wanted and not is_receiver)
+        poll = own.taken(self._ranks, self._device)
+        if poll.gathering < self._ranks.size or poll.mark != mark * self._ranks.size:
+            abandon_gathers()
+            raise RankError(
+                "The ranks are out of step in distgroups.gather: some are in another gather, or in update. "
+                "Where those take turns, every rank must take the same tensors. For one rank alone, pass to=."
+            )
+        return poll
+
+    def _fetch(self, is_broadcast: bool) -> list[Pair]:
+        """Each tensor has memory of its own. A view would keep its bucket alive, and be pickled with all of it."""
+        itinerary, specs = self._itinerary, self._buckets[0]
+        receiver = itinerary.request.receiver
+        pieces = {
+            key: [piece._replace(data=piece.data.to(spec.dtype)) for piece in self._pieces.get(key, ())]
+            for key, spec in specs.items()
+        }
+        wholes = {}
+        if is_broadcast or self._ranks.rank == receiver:
+            device = self._device or "cpu"
+            wholes = {key: torch.empty(spec.shape, dtype=spec.dtype, device=device) for key, spec in specs.items()}
+        itinerary.transfer.gather_some(specs, pieces, wholes)
+        if is_broadcast:
+            itinerary.wire.broadcast(list(wholes.values()), receiver)
+        return list(wholes.items())
