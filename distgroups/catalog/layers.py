@@ -7,6 +7,7 @@ from collections import Counter
 from torch import nn
 
 from distgroups.backends import ModuleNode
+from distgroups.backends.models.transformers_stages import is_on_another_stage
 from distgroups.catalog import vocabulary
 
 
@@ -29,6 +30,7 @@ class _Numbering:
     def search(self, node: ModuleNode) -> None:
         repeated = set(_repeated_children(node))
         first_number = self._next_number
+        keeps_numbers = bool(repeated) and _may_be_part_of_a_list(node.module)
         children = node.children
         if not self._include_stem_and_head:
             children = [child for child in children if not vocabulary.STEM_OR_HEAD.search(child.attribute)]
@@ -42,8 +44,7 @@ class _Numbering:
                     self._assign(block, number)
             elif child not in repeated or _is_stage(child):
                 self.search(child)
-            elif isinstance(node.module, nn.ModuleDict) and child.attribute.isdecimal():
-                # A pipeline stage keeps its blocks in a ModuleDict, under their numbers in the whole model.
+            elif keeps_numbers and child.attribute.isdecimal():
                 self._assign(child, first_number + int(child.attribute))
             else:
                 self._assign(child, self._next_number)
@@ -51,6 +52,11 @@ class _Numbering:
     def _assign(self, block: ModuleNode, number: int) -> None:
         self.numbers[block] = number
         self._next_number = max(self._next_number, number + 1)
+
+
+def _may_be_part_of_a_list(module: nn.Module) -> bool:
+    """A pipeline stage keeps its blocks under their numbers in the whole model: as keys, or among stand-ins."""
+    return isinstance(module, nn.ModuleDict) or any(map(is_on_another_stage, module.children()))
 
 
 def _repeated_children(node: ModuleNode) -> list[ModuleNode]:

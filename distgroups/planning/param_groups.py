@@ -28,7 +28,7 @@ def make_param_groups(
     for group_id, names in _split_for_backend(planned.id, params, live).items():
         members = [params[name] for name in names]
         param_group = {"params": members, "param_names": names, "group_id": group_id, "name": group_id}
-        param_group.update(live.adapter(members[0]).required_options(members[0]))
+        param_group.update(live.adapter(members[0]).kind(members[0]).options)
         param_group.update(planned.options)
         param_groups.append(param_group)
     return param_groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -82,7 +83,7 @@ def run(folder: LaunchFolder) -> None:
 
 def _share(pieces: Iterable[Piece]) -> float:
     regions = [piece.region for piece in pieces]
-    return sum(region.numel for region in regions) / sum(region.whole(region.frame).numel for region in regions)
+    return sum(region.numel for region in regions) / sum(math.prod(region.frame) for region in regions)
 
 
 if __name__ == "__main__":

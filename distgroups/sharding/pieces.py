@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ Shape = tuple[int, ...]
 class Region(NamedTuple):
     """A box in a tensor that is viewed with the shape `frame`.
 
-    A flat shard is a box in the frame ``(numel,)``; a DTensor's shard is one in the logical shape.
+    A flat shard is a box in the frame ``(numel,)``, and a DTensor's shard is one in the logical shape. An
+    interleaved shard is one in a finer frame: its share of both halves of ``(8,)`` is a box in ``(2, 4)``.
     """
 
     frame: Shape
@@ -32,6 +34,10 @@ class Region(NamedTuple):
     @classmethod
     def flat(cls, total: int, start: int, length: int) -> Region:
         return cls((total,), (start if length else 0,), (length,))
+
+    @property
+    def boxes(self) -> tuple[Region, ...]:
+        return (self,)
 
     @property
     def numel(self) -> int:
@@ -79,6 +85,11 @@ class Region(NamedTuple):
     def _last_cut_dim(self) -> int:
         return max((dim for dim, size in enumerate(self.sizes) if size != self.frame[dim]), default=0)
 
+    def contains(self, other: Region) -> bool:
+        """Whether another box of this frame lies inside it."""
+        edges = zip(self.offsets, self.sizes, other.offsets, other.sizes, strict=True)
+        return all(start <= inner and inner + length <= start + size for start, size, inner, length in edges)
+
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         box = tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
         return whole.reshape(self.frame)[box]
@@ -103,13 +114,69 @@ class Region(NamedTuple):
             yield from Region(self.frame, tuple(offsets), tuple(sizes)).blocks(limit)
 
 
+@dataclass(frozen=True)
+class Boxes:
+    """A part that is no box, such as a flat range of some columns. Its data is flat: one box after another.
+
+    It answers what a `Region` does about size and extent. For anything else, go through its `boxes`.
+    """
+
+    boxes: tuple[Region, ...]  # two or more, of one frame, and none empty
+
+    is_whole = False
+
+    @property
+    def frame(self) -> Shape:
+        return self.boxes[0].frame
+
+    @property
+    def numel(self) -> int:
+        return sum(box.numel for box in self.boxes)
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.numel,)
+
+    @property
+    def start(self) -> int:
+        return min(box.start for box in self.boxes)
+
+    @property
+    def span(self) -> int:
+        return max(box.start + box.span for box in self.boxes) - self.start
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return torch.cat([box.cut(whole).reshape(-1) for box in self.boxes])
+
+    def blocks(self, limit: int) -> Iterator[Region]:
+        return (block for box in self.boxes for block in box.blocks(limit))
+
+
+AnyRegion = Region | Boxes
+
+
+def joined(boxes: Sequence[Region]) -> AnyRegion:
+    """The region that one or more boxes make up."""
+    return boxes[0] if len(boxes) == 1 else Boxes(tuple(boxes))
+
+
+def region_to_lists(region: AnyRegion) -> list[list[int]]:
+    """For JSON: the frame, and then each box's offsets and sizes."""
+    return [list(region.frame), *(list(field) for box in region.boxes for field in (box.offsets, box.sizes))]
+
+
+def region_from_lists(lists: Sequence[Sequence[int]]) -> AnyRegion:
+    frame, *fields = map(tuple, lists)
+    return joined([Region(frame, offsets, sizes) for offsets, sizes in zip(fields[::2], fields[1::2], strict=True)])
+
+
 class Piece(NamedTuple):
     """This rank's part of a tensor.
 
     `data` has the shape ``region.sizes`` and is the live memory: writing to it changes the tensor.
     """
 
-    region: Region
+    region: AnyRegion
     data: torch.Tensor
     replicas: Replicas = None
 
@@ -121,17 +188,35 @@ class Piece(NamedTuple):
     def is_replicated(self) -> bool:
         return is_replicated(self.replicas)
 
-    def blocks(self, limit: int) -> Iterator[Piece]:
-        """Split into pieces that each span at most `limit` elements of the flattened whole."""
-        return map(self.part, self.region.blocks(limit))
+    def boxes(self) -> Iterator[BoxPiece]:
+        """The same memory, a box at a time. Nearly every piece is just one."""
+        if isinstance(self.region, Region):
+            yield BoxPiece(self.region, self.data, self.replicas)
+            return
+        boxes = self.region.boxes
+        for box, data in zip(boxes, self.data.split([box.numel for box in boxes]), strict=True):
+            yield BoxPiece(box, data.view(box.sizes), self.replicas)
 
-    def part(self, region: Region) -> Piece:
-        """The same memory, narrowed to a box that lies inside this piece's."""
+    def blocks(self, limit: int) -> Iterator[BoxPiece]:
+        """Split into boxes that each span at most `limit` elements of the flattened whole."""
+        return (box.part(block) for box in self.boxes() for block in box.region.blocks(limit))
+
+    def part(self, region: Region) -> BoxPiece:
+        """The same memory, narrowed to a box that lies inside one of this piece's."""
+        if isinstance(self.region, Boxes):
+            return next(box for box in self.boxes() if box.region.contains(region)).part(region)
         data = self.data
         for dim, size in enumerate(region.sizes):
             if size != self.region.sizes[dim]:
                 data = data.narrow(dim, region.offsets[dim] - self.region.offsets[dim], size)
-        return Piece(region, data, self.replicas)
+        return BoxPiece(region, data, self.replicas)
+
+
+class BoxPiece(Piece):
+    """A piece that is known to be one box."""
+
+    __slots__ = ()
+    region: Region
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

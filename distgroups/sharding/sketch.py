@@ -117,7 +117,8 @@ def _rows(piece: Piece, seed: int, device: torch.device) -> Iterator[tuple[torch
 
 def _add_sparse(sums: torch.Tensor, piece: Piece, seed: int) -> None:
     """A sparse embedding's gradient: each index has a slice of values, and an index may be repeated."""
-    data, region = piece.data.detach().coalesce(), piece.region
+    data = piece.data.detach().coalesce()
+    (region,) = piece.region.boxes
     strides = np.array(region.strides, dtype=np.int64)
     starts = region.start + strides[: data.sparse_dim()] @ data.indices().cpu().numpy()
     slice_shape = data.shape[data.sparse_dim() :]

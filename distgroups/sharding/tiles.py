@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distgroups.sharding.pieces import Piece, Region, Shape
+from distgroups.sharding.pieces import BoxPiece, Piece, Region, Shape
 
 
 def intersection(first: Region, second: Region) -> Region | None:
@@ -147,22 +147,23 @@ def invert(tilings: Mapping[str, Tiling]) -> dict[str, Tiling]:
     return {key: Tiling(its_tiles[0].target.frame, its_tiles) for key, its_tiles in tiles.items()}
 
 
-def _as_boxes(piece: Piece, shape: Shape) -> Iterator[Piece]:
+def _as_boxes(piece: Piece, shape: Shape) -> Iterator[BoxPiece]:
     """The piece in the frame `shape`. A flat shard becomes a few boxes: part of a row, whole rows, part of a row."""
     if piece.region.numel == 0:
         return
-    if piece.region.frame == shape:
-        yield piece
-        return
-    for run in _runs(piece):
-        yield from boxes_of_run(run, shape)
+    for box in piece.boxes():
+        if box.region.frame == shape:
+            yield box
+            continue
+        for run in _runs(box):
+            yield from boxes_of_run(run, shape)
 
 
-def boxes_of_run(run: Piece, frame: Shape) -> Iterator[Piece]:
+def boxes_of_run(run: Piece, frame: Shape) -> Iterator[BoxPiece]:
     """The memory of a piece that is one run, as a few boxes in another frame."""
     flat, start = run.data.view(-1), run.region.start
     for box in boxes_of_range(frame, start, min(start + flat.numel(), math.prod(frame))):
-        yield Piece(box, flat.narrow(0, box.start - start, box.numel).view(box.sizes), run.replicas)
+        yield BoxPiece(box, flat.narrow(0, box.start - start, box.numel).view(box.sizes), run.replicas)
 
 
 def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Region]:
@@ -173,7 +174,7 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Region]:
         start += box.numel
 
 
-def _runs(piece: Piece) -> Iterable[Piece]:
+def _runs(piece: BoxPiece) -> Iterable[Piece]:
     return [piece] if piece.region.is_one_run else piece.blocks(piece.region.run_length)
 
 

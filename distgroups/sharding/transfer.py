@@ -47,7 +47,7 @@ import torch.distributed as dist
 from distgroups.base.errors import BackendError, ConfigError
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.all_to_all import AllToAll
-from distgroups.sharding.pieces import Piece, Region, Shape
+from distgroups.sharding.pieces import AnyRegion, Piece, Region, Shape
 from distgroups.sharding.tiles import boxes_of_range, intersection
 
 BUCKET_BYTES = 64 << 20
@@ -62,11 +62,11 @@ class Route(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     owner: int
-    region: Region | None
-    more_regions: tuple[Region, ...] = ()  # where this rank has several pieces, which it then passes as a list
+    region: AnyRegion | None
+    more_regions: tuple[AnyRegion, ...] = ()  # where this rank has several pieces, which it then passes as a list
 
     @property
-    def regions(self) -> list[Region]:
+    def regions(self) -> list[AnyRegion]:
         return [] if self.region is None else [self.region, *self.more_regions]
 
     @property
@@ -175,9 +175,9 @@ class Transfer(Generic[Key]):
     def _tell_owners(self) -> dict[int, dict[int, list[Region]]]:
         messages = defaultdict(list)
         for number, route in enumerate(self._routes):
-            for region in route.regions:
-                if region.numel:
-                    messages[route.owner].append([number, *region])
+            for box in (box for region in route.regions for box in region.boxes):
+                if box.numel:
+                    messages[route.owner].append([number, *box])
         holders: dict[int, dict[int, list[Region]]] = defaultdict(dict)
         for rank, regions in self._wire.swap_json(messages).items():
             for number, *fields in regions:
@@ -228,7 +228,8 @@ class Transfer(Generic[Key]):
                 if (piece.region, piece.data.shape, piece.data.dtype) != (region, region.sizes, route.dtype):
                     raise ValueError(f"the piece of {key} does not have the region and the dtype of its route")
                 if region.numel:
-                    views[route.owner] += [piece.part(box).data for box in _boxes_in_range(region, one)]
+                    parts = (part for box in region.boxes for part in _boxes_in_range(box, one))
+                    views[route.owner] += [piece.part(part).data for part in parts]
         return views
 
     def _views_of_wholes(

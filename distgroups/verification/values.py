@@ -39,11 +39,12 @@ def scan_weights(pieces: Mapping[str, Piece], compared: Collection[str]) -> Weig
 
 
 def rounds_to(master: Piece, weight: Piece) -> bool:
-    """The weight is either the same part as the master copy, or whole."""
-    if weight.region != master.region:
-        weight = Piece(master.region, master.region.cut(weight.data))
-    for master_block, weight_block in zip(master.blocks(_BLOCK_ELEMENTS), weight.blocks(_BLOCK_ELEMENTS), strict=True):
+    """The weight has all of the master copy's part. If their frames differ, it is whole."""
+    if weight.region.frame != master.region.frame and master.region.numel:
+        weight = Piece.whole(weight.data.reshape(master.region.frame))
+    for master_block in master.blocks(_BLOCK_ELEMENTS):
         beat()
+        weight_block = weight.part(master_block.region)
         rounded = master_block.data.to(weight_block.data)
         if torch.equal(as_bytes(rounded), as_bytes(weight_block.data)):
             continue

@@ -1,6 +1,5 @@
 """DeepSpeed's features that change where tensors are kept."""
 
-import deepspeed
 import pytest
 
 import distgroups as dg
@@ -48,22 +47,6 @@ def gradient_storages():
 
 def test_zero3_gradients_are_read_where_they_lie():
     assert ranks.run(2, gradient_storages) == [True, True]
-
-
-def under_autotp(folder):
-    model = models.llama(intermediate_size=32)
-    plan = models.plan_of(model)
-    config = {**zero_config(0), "tensor_parallel": {"autotp_size": 2}}
-    engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=models.adamw(plan.groups(model)), config=config)
-    assert model.model.layers[0].mlp.up_proj.weight.shape == (16, 16)
-    with pytest.raises(dg.VerificationError, match="AutoTP"):
-        dg.verify(plan, engine, optimizer)
-    with pytest.raises(dg.BackendError, match="AutoTP"):
-        dg.save(plan, engine, folder)
-
-
-def test_autotp_is_refused_by_name(tmp_path):
-    ranks.run(2, under_autotp, tmp_path)
 
 
 def marked_as_zenflow(folder):

@@ -30,4 +30,6 @@ for name in (
     "unit_scaling",
 ):
     importlib.import_module(name)
+for name in ("llama4", "qwen3_moe"):
+    importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 gc.freeze()  # DeepSpeed collects garbage often, which would walk and so copy all of the above

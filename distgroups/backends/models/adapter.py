@@ -55,7 +55,8 @@ class TensorKind(NamedTuple):
     """Parameters of different kinds cannot share an optimizer group."""
 
     label: str  # for the group's id
-    key: Hashable = None
+    mesh: Hashable = None  # a foreach or fused kernel takes only tensors of one
+    options: tuple[tuple[str, Any], ...] = ()  # what the backend needs to find in their group
 
 
 class StageTie(NamedTuple):
@@ -63,6 +64,13 @@ class StageTie(NamedTuple):
 
     tensor: torch.Tensor
     is_first_copy: bool
+
+
+class Stage(NamedTuple):
+    """This rank's place in a pipeline."""
+
+    number: int
+    ties: dict[str, StageTie]  # by a label that all stages share
 
 
 class Adapter(ABC):
@@ -123,14 +131,6 @@ class Adapter(ABC):
     def kind(self, tensor: torch.Tensor) -> TensorKind:
         return TensorKind("tensor")
 
-    def batch_key(self, tensor: torch.Tensor) -> Hashable:
-        """A foreach or fused kernel takes only tensors with one key."""
-        return None
-
-    def required_options(self, tensor: torch.Tensor) -> dict[str, Any]:
-        """What the backend needs to find in this parameter's optimizer group."""
-        return {}
-
     def is_wrapped(self, tensor: torch.Tensor) -> bool:
         """Whether a backend has taken the parameter over, so that it is too late to replace it."""
         return True
@@ -155,10 +155,6 @@ class Adapter(ABC):
         """Whether the parameter may get a gradient of zeros from a backward pass that did not reach it."""
         return False
 
-    def has_own_share_of_state(self, tensor: torch.Tensor) -> bool:
-        """Whether this rank steps some of the parameter, where other ranks may step none and have no state."""
-        return False
-
     def splits_tie(self, tie: Sequence[TensorRef]) -> bool:
         """Whether this backend's own sharding keeps the names of one parameter apart."""
         return False
@@ -173,13 +169,9 @@ class Adapter(ABC):
         """Those that it copies from the lowest rank to all others at each forward pass."""
         return []
 
-    def pipeline_stage(self) -> int | None:
+    def stage(self) -> Stage | None:
         """This rank's pipeline stage, where the backend has such a thing."""
         return None
-
-    def stage_ties(self) -> dict[str, StageTie]:
-        """The weights that are tied across pipeline stages, by a label that all stages share."""
-        return {}
 
     def own_optimizer(self) -> OptimizerAdapter | None:
         """The optimizer that the wrapper runs itself, around the one that the user gave it."""

@@ -1,4 +1,4 @@
-"""DeepSpeed's side of a model: the engine, ZeRO-3's partitions, experts and pipeline stages."""
+"""DeepSpeed's side of a model: the engine, ZeRO-3's partitions, AutoTP's shards, experts and pipeline stages."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, StageTie, TensorKind
+from distgroups.backends.models.adapter import Adapter, HiddenParameters, Stage, StageTie, TensorKind
+from distgroups.backends.models.autotp import AutoTp, is_autotp_shard, whole_shape
 from distgroups.backends.models.spread import Spread, only_this_rank
 from distgroups.backends.optimizers.deepspeed import DeepSpeedOptimizer, adapt_deepspeed_optimizer, partition_piece
 from distgroups.backends.upstream import imported_class, reads
@@ -27,10 +28,11 @@ class DeepSpeedAdapter(Adapter):
         super().__init__(hidden_parameters)
         self._engine: Any = None
         self._pipeline: Any = None
+        self._autotp: AutoTp | None = None
         self._partitions_handed_out: list[Any] = []
 
     def module_types(self) -> tuple[type, ...]:
-        return (imported_class("deepspeed.runtime.engine", "DeepSpeedEngine"), _pipeline_class())
+        return (imported_class("deepspeed.runtime.engine", "DeepSpeedEngine"), _pipeline_class(), _autotp_layer_class())
 
     @reads("deepspeed")
     def visit(self, module: Any) -> nn.Module | None:
@@ -38,41 +40,52 @@ class DeepSpeedAdapter(Adapter):
         if isinstance(module, _pipeline_class()):
             self._pipeline = module
             return None
+        if isinstance(module, _autotp_layer_class()):
+            if self._autotp is None and module.tp_world_size > 1:
+                self._autotp = AutoTp()
+            return None
         if module.autotp_size() > 1:
-            raise BackendError(
-                "DeepSpeed's AutoTP (tensor_parallel.autotp_size) is not supported: "
-                "distgroups cannot tell which part of a tensor each rank holds. "
-                "Use ZeRO alone, or torch's tensor parallelism under FSDP2."
-            )
+            if module.has_moe_layers:
+                raise BackendError(
+                    "DeepSpeed's AutoTP together with its expert parallelism is not supported: "
+                    "distgroups cannot tell which ranks hold the same expert. Use one of the two."
+                )
+            self._autotp = AutoTp()
         self._engine = module
         return module.module
 
     def owns(self, tensor: torch.Tensor) -> bool:
-        return self._engine is not None or _is_partitioned(tensor) or _expert_group_name(tensor) is not None
+        if self._engine is not None or self._autotp is not None:
+            return True
+        return _is_partitioned(tensor) or _expert_group_name(tensor) is not None
 
     @reads("deepspeed")
     def name(self, tensor: torch.Tensor) -> str:
         if self._engine is None:
-            return "zero3"
+            return "zero3" if self._autotp is None or _is_partitioned(tensor) else "tp"
         return f"zero{int(self._engine.zero_optimization_stage())}"
 
     @reads("deepspeed")
     def shape(self, tensor: Any) -> Shape:
+        if is_autotp_shard(tensor):
+            return whole_shape(tensor)
         return tuple(tensor.ds_shape if _is_partitioned(tensor) else tensor.shape)
 
     @reads("deepspeed")
     def piece(self, tensor: Any) -> Piece:
         if not _is_partitioned(tensor):
-            return Piece.whole(tensor, self._replicas(tensor))
+            return self.piece_like(tensor, tensor)
         if tensor.ds_tensor.final_location == "nvme" or tensor.ds_tensor.dtype != tensor.dtype:
             raise BackendError(
                 "ZeRO-3 keeps these parameters on NVMe or quantized, where their values cannot be read. "
                 "Offload to the CPU instead, or pass values=False to verify."
             )
         self._partitions_handed_out.append(tensor)
-        return partition_piece(tensor, tensor.ds_tensor)
+        return partition_piece(tensor, tensor.ds_tensor, self._autotp)
 
     def piece_like(self, tensor: torch.Tensor, other: torch.Tensor) -> Piece:
+        if self._autotp is not None and is_autotp_shard(tensor):
+            return self._autotp.piece(tensor, other)
         return Piece.whole(other, self._replicas(tensor))
 
     def gradient(self, tensor: torch.Tensor) -> Piece | None:
@@ -85,11 +98,7 @@ class DeepSpeedAdapter(Adapter):
 
     def kind(self, tensor: torch.Tensor) -> TensorKind:
         name = _expert_group_name(tensor)
-        return super().kind(tensor) if name is None else TensorKind(name, name)
-
-    def required_options(self, tensor: torch.Tensor) -> dict[str, Any]:
-        name = _expert_group_name(tensor)
-        return {} if name is None else {"moe": True, "name": name}
+        return super().kind(tensor) if name is None else TensorKind(name, options=(("moe", True), ("name", name)))
 
     @reads("deepspeed")
     def spread(self, tensor: Any) -> Spread:
@@ -99,31 +108,34 @@ class DeepSpeedAdapter(Adapter):
             spread = spread._replace(holders=self._ranks_of(tensor.ds_process_group), replicas=only_this_rank())
         elif copies is not None:
             spread = spread._replace(holders=copies)
-        if self._engine is None:
-            return spread
-        process_groups: Any = (self._engine.seq_data_parallel_group or dist.group.WORLD,)
-        shares_batch = self._engine.sequence_parallel_size > 1
-        return spread._replace(process_groups=process_groups, batch_groups=() if shares_batch else process_groups)
+        if self._engine is not None:
+            data_groups: Any = (self._engine.seq_data_parallel_group or dist.group.WORLD,)
+            shares_batch = self._engine.sequence_parallel_size > 1
+            spread = spread._replace(process_groups=data_groups, batch_groups=() if shares_batch else data_groups)
+        if self._autotp is not None and isinstance(tensor, nn.Parameter):
+            process_groups = (*spread.process_groups, self._autotp.tensor_group)
+            spread = spread._replace(holders=self._autotp.all_ranks, process_groups=process_groups)
+            if _is_partitioned(tensor):
+                spread = spread._replace(replicas=self._autotp.partition_replicas(tensor))
+        return spread
 
     def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
         return True
 
     def is_flat(self, tensor: torch.Tensor) -> bool:
-        return _is_partitioned(tensor) or (self._optimizer is not None and self._optimizer.steps_flat_tensors)
+        if _is_partitioned(tensor) or is_autotp_shard(tensor):
+            return True
+        return self._optimizer is not None and self._optimizer.steps_flat_tensors
 
     @reads("deepspeed")
-    def pipeline_stage(self) -> int | None:
-        return None if self._pipeline is None else self._pipeline.stage_id
-
-    @reads("deepspeed")
-    def stage_ties(self) -> dict[str, StageTie]:
+    def stage(self) -> Stage | None:
         if self._pipeline is None:
-            return {}
+            return None
         ties = {}
         for key, tie in self._pipeline.tied_comms.items():
             for name in tie["weight_attr"]:
                 ties[f"{key}.{name}"] = StageTie(tie["module"].get_parameter(name), tie["ranks"][0] == this_rank())
-        return ties
+        return Stage(self._pipeline.stage_id, ties)
 
     def own_optimizer(self) -> DeepSpeedOptimizer | None:
         return self._optimizer
@@ -170,6 +182,8 @@ class DeepSpeedAdapter(Adapter):
 
     @reads("deepspeed")
     def _replicas(self, tensor: torch.Tensor) -> Replicas:
+        if self._autotp is not None:
+            return self._autotp.replicas(tensor) if isinstance(tensor, nn.Parameter) else None
         if self._engine is None:  # an expert's replicas are not settled before `initialize`
             return only_this_rank()
         if not isinstance(tensor, nn.Parameter):
@@ -192,6 +206,10 @@ def _keep_gathered_until_step(optimizer: DeepSpeedOptimizer) -> None:
 
 def _pipeline_class() -> Any:
     return imported_class("deepspeed.runtime.pipe.module", "PipelineModule")
+
+
+def _autotp_layer_class() -> Any:
+    return imported_class("deepspeed.module_inject.layers", "TensorParallel_Layer")
 
 
 def _is_partitioned(tensor: torch.Tensor) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,19 +11,17 @@ import torch.distributed as dist
 
 from distgroups.backends.libraries.torchao_internals import forget_scale, unwrapped
 from distgroups.backends.models.adapter import Adapter, HiddenParameters, TensorKind, TensorRef
+from distgroups.backends.models.dtensor_regions import region_of
 from distgroups.backends.models.fsdp2_records import Record, records_of
 from distgroups.backends.models.spread import Spread, only_this_rank
 from distgroups.backends.upstream import imported_class, reads
-from distgroups.base.errors import BackendError
 from distgroups.ranks.collectives import this_rank
 from distgroups.ranks.sets import Replicas, rank_set
-from distgroups.sharding.pieces import Piece, Region
-
-_REGIONS: dict[Hashable, Region] = {}  # by the shape of a mesh, a place in it, the placements and the shape
+from distgroups.sharding.pieces import AnyRegion, Piece
 
 
 class _Shard(NamedTuple):
-    region: Region
+    region: AnyRegion
     replicas: Replicas
 
 
@@ -81,7 +78,7 @@ class DTensorAdapter(Adapter):
         if id(tensor) not in self._shards_by_id:
             key = (id(tensor.device_mesh), tensor.placements, tensor.shape)
             if key not in self._shards:
-                self._shards[key] = _Shard(_locate(tensor), self.spread(tensor).replicas)
+                self._shards[key] = _Shard(region_of(tensor), self.spread(tensor).replicas)
             if id(tensor) not in self._fully_sharded:  # so it may be gone soon, and its id be another's
                 return self._shards[key]
             self._shards_by_id[id(tensor)] = self._shards[key]
@@ -102,9 +99,6 @@ class DTensorAdapter(Adapter):
         mesh = tensor.device_mesh
         dims = mesh.mesh_dim_names or mesh.shape
         return TensorKind("mesh_" + "_".join(map(str, dims)), mesh)
-
-    def batch_key(self, tensor: Any) -> Hashable:
-        return tensor.device_mesh
 
     def reduces_gradient(self, tensor: Any) -> bool:
         if id(tensor) in self._fully_sharded:
@@ -135,27 +129,6 @@ class DTensorAdapter(Adapter):
                 forget_scale(record.fsdp_param.sharded_param._local_tensor)
 
 
-def _locate(tensor: Any) -> Region:
-    """It is slow, and a run asks about the same few shapes at every save."""
-    if not _is_one_box_a_rank(tensor):
-        raise BackendError(
-            f"A DTensor with placements {tensor.placements} is not one block of values on each rank. "
-            "Redistribute it to Shard or Replicate."
-        )
-    mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    key = (tuple(mesh.shape), None if coordinate is None else tuple(coordinate), tensor.placements, tensor.shape)
-    if key not in _REGIONS:
-        _REGIONS[key] = Region.flat(tensor.numel(), 0, 0) if coordinate is None else _find_box(tensor)
-    return _REGIONS[key]
-
-
-def _find_box(tensor: Any) -> Region:
-    with torch.device("cpu"):  # torch works out offsets in tensors on the default device
-        (chunk,) = tensor.__create_chunk_list__()
-    return Region(tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes))
-
-
 def _spread(tensor: Any, batch_mesh: Any) -> Spread:
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None:
@@ -174,25 +147,6 @@ def _spread(tensor: Any, batch_mesh: Any) -> Spread:
 @functools.lru_cache(maxsize=32)
 def _ranks_in(mesh: Any) -> frozenset[int]:
     return rank_set(mesh.mesh.flatten().tolist())
-
-
-def _is_one_box_a_rank(tensor: Any) -> bool:
-    for mesh_dim, placement in enumerate(tensor.placements):
-        if placement.is_partial():
-            return False
-        split_factor = getattr(placement, "split_factor", 1)
-        # A strided shard is one box only if later mesh dimensions made the splits that it strides over.
-        if split_factor != 1 and split_factor != _later_splits(tensor, mesh_dim):
-            return False
-    return True
-
-
-def _later_splits(tensor: Any, mesh_dim: int) -> int:
-    """Into how many parts the later mesh dimensions split the tensor dimension that `mesh_dim` splits."""
-    mesh, placements = tensor.device_mesh, tensor.placements
-    later_dims = range(mesh_dim + 1, mesh.ndim)
-    tensor_dim = placements[mesh_dim].dim
-    return math.prod(mesh.size(later) for later in later_dims if getattr(placements[later], "dim", None) == tensor_dim)
 
 
 def _ranks_along(mesh: Any, free_dims: Sequence[bool]) -> list[int]:
@@ -221,6 +175,8 @@ def _counterparts(one_copy: list[int]) -> frozenset[int]:
     return frozenset(found)
 
 
-def _local_data(tensor: Any, region: Region) -> torch.Tensor:
+def _local_data(tensor: Any, region: AnyRegion) -> torch.Tensor:
     local = unwrapped(tensor._local_tensor).detach()
-    return local.new_empty(region.sizes) if 0 in region.sizes else local  # an empty shard's shape is arbitrary
+    if 0 in region.sizes:  # an empty shard's shape is arbitrary
+        return local.new_empty(region.sizes)
+    return local if local.shape == region.sizes else local.view(region.sizes)

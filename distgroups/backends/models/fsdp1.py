@@ -147,12 +147,7 @@ class Fsdp1Adapter(Adapter):
         if info.intra_param_end_idx < unit._flat_param._shapes[number].numel() - 1:
             neighbours.append(dist.get_global_rank(unit.process_group, unit.rank + 1))
         pairs = [frozenset({this_rank(), rank}) for rank in neighbours]
-        return spread._replace(state_peers=(spread.replicas, *pairs))
-
-    @reads("torch")
-    def has_own_share_of_state(self, tensor: torch.Tensor) -> bool:
-        unit, number = self._positions[id(tensor)]
-        return unit._handle.uses_sharded_strategy and unit._flat_param._shard_param_infos[number].in_shard
+        return spread._replace(state_peers=(spread.replicas, *pairs), has_own_share_of_state=True)
 
     def splits_batch(self) -> bool:
         return any(unit.world_size > 1 for unit in self._units)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from distgroups.backends.libraries.torch_internals import unsharded_class
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, ModuleNode, StageTie, TensorRef
+from distgroups.backends.models.adapter import Adapter, HiddenParameters, ModuleNode, Stage, StageTie, TensorRef
 from distgroups.backends.models.deepspeed import DeepSpeedAdapter
 from distgroups.backends.models.dtensor import DTensorAdapter
 from distgroups.backends.models.fsdp1 import Fsdp1Adapter
@@ -89,11 +89,15 @@ class LiveModel:
         return {id(buffer) for adapter in self.adapters for buffer in adapter.broadcast_buffers()}
 
     def pipeline_stage(self) -> int | None:
-        stages = (adapter.pipeline_stage() for adapter in self.adapters)
-        return next((stage for stage in stages if stage is not None), None)
+        return None if self._stage is None else self._stage.number
 
     def stage_ties(self) -> dict[str, StageTie]:
-        return {label: tie for adapter in self.adapters for label, tie in adapter.stage_ties().items()}
+        return {} if self._stage is None else self._stage.ties
+
+    @functools.cached_property
+    def _stage(self) -> Stage | None:
+        stages = (adapter.stage() for adapter in self.adapters)
+        return next((stage for stage in stages if stage is not None), None)
 
     def free_gathered(self) -> None:
         """Call before writing to pieces."""

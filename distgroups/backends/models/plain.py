@@ -12,13 +12,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distgroups.backends.libraries.torchao_internals import unwrapped
-from distgroups.backends.models.adapter import Adapter, HiddenParameters
+from distgroups.backends.models.adapter import Adapter, HiddenParameters, Stage
 from distgroups.backends.models.spread import Spread, only_this_rank
+from distgroups.backends.models.transformers_stages import stage_of
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.sharding.pieces import Piece
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _REPLICATE = "torch.distributed._composable.replicate"
+_TRANSFORMERS = "transformers.modeling_utils"
 
 # The segments that wrappers of any backend add to a name.
 FABRIC = "lightning.fabric.wrappers"
@@ -31,6 +33,7 @@ class PlainAdapter(Adapter):
         self._ddp_wrappers: list[DistributedDataParallel] = []
         self._replicated_in_place: dict[int, Spread] = {}  # by the id of each parameter under `replicate()`
         self._unwrapped = Spread.unmanaged(replicas=None)
+        self._stage: Stage | None = None
 
     def module_types(self) -> tuple[type, ...]:
         return (
@@ -40,12 +43,16 @@ class PlainAdapter(Adapter):
             imported_class(_CHECKPOINTING, "ActivationWrapper"),
             imported_class(_REPLICATE, "DDP"),
             imported_class(FABRIC, "_FabricModule"),
+            imported_class(_TRANSFORMERS, "PreTrainedModel"),
         )
 
     @reads("torch")
     def visit(self, module: Any) -> nn.Module | None:
         if isinstance(module, imported_class(_REPLICATE, "DDP")):
             self._add_replicated_in_place(module)
+            return None
+        if isinstance(module, imported_class(_TRANSFORMERS, "PreTrainedModel")):
+            self._stage = self._stage or stage_of(module)
             return None
         if isinstance(module, DistributedDataParallel):
             self._ddp_wrappers.append(module)
@@ -84,6 +91,9 @@ class PlainAdapter(Adapter):
 
     def splits_batch(self) -> bool:
         return any(ddp.process_group.size() > 1 for ddp in self._ddp_wrappers)
+
+    def stage(self) -> Stage | None:
+        return self._stage
 
     def _add_replicated_in_place(self, module: nn.Module) -> None:
         """`replicate()` makes its DDP at the first forward pass. Until then it has only the arguments for that."""

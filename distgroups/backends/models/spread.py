@@ -24,6 +24,8 @@ class Spread(NamedTuple):
     process_groups: tuple[dist.ProcessGroup, ...] = ()
     # Those of `process_groups` whose ranks should see different batches.
     batch_groups: tuple[dist.ProcessGroup, ...] = ()
+    # This rank steps some of it, where other ranks may step none and have no state.
+    has_own_share_of_state: bool = False
 
     @classmethod
     def unmanaged(cls, replicas: Replicas) -> Spread:

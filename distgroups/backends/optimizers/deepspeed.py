@@ -12,22 +12,26 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from distgroups.backends.models.autotp import AutoTp, are_even, runs_autotp
 from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerParam
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.errors import BackendError, require
 from distgroups.base.patches import Patches
 from distgroups.ranks.collectives import this_rank
 from distgroups.ranks.sets import Replicas
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.pieces import AnyRegion, Piece, Region
 
 
-def partition_piece(param: Any, tensor: torch.Tensor, offset: int = 0) -> Piece:
+def partition_piece(param: Any, tensor: torch.Tensor, autotp: AutoTp | None, offset: int = 0) -> Piece:
     """A ZeRO-3 parameter's partition, found at `offset` in `tensor`, without its padding."""
     size = param.ds_tensor.ds_numel
     start = size * dist.get_rank(param.ds_process_group)
     length = max(0, min(size, param.ds_numel - start))
     data = tensor.detach().narrow(0, offset, length)
-    return Piece(Region.flat(param.ds_numel, start, length), data, frozenset({this_rank()}))
+    if autotp is None:
+        return Piece(Region.flat(param.ds_numel, start, length), data, frozenset({this_rank()}))
+    region = autotp.region(param, Region.flat(param.ds_numel, start, length))
+    return Piece(region, data.view(region.sizes), autotp.partition_replicas(param))
 
 
 class DeepSpeedOptimizer(OptimizerAdapter):
@@ -40,6 +44,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
         super().__init__(wrapper.optimizer)
         self.wrapper = wrapper
         self._steps_taken = steps_taken
+        self._autotp = AutoTp() if runs_autotp(wrapper) else None
 
     @functools.cached_property
     @reads("deepspeed")
@@ -82,7 +87,7 @@ class Zero3Optimizer(DeepSpeedOptimizer):
             group_index = self.wrapper.sub_group_to_group_id[sub_group]
             offset = 0
             for param in params:
-                piece_in = functools.partial(partition_piece, param, offset=offset)
+                piece_in = functools.partial(partition_piece, param, autotp=self._autotp, offset=offset)
                 yield OptimizerParam(param, group_index, master, piece_in)
                 offset += param.ds_tensor.ds_numel
 
@@ -97,24 +102,25 @@ class Zero3Optimizer(DeepSpeedOptimizer):
     def _find_gradients(self) -> Mapping[int, Piece]:
         # The partitions keep their old contents after a step. Newer releases count a backward pass late.
         has_run_backward = self.wrapper.micro_step_id > 0 or getattr(self.wrapper, "_epilogue_ran_this_backward", False)
-        return _Zero3Gradients(self.wrapper) if has_run_backward else {}
+        return _Zero3Gradients(self.wrapper, self._autotp) if has_run_backward else {}
 
 
 class _Zero3Gradients(Mapping[int, Piece]):
     """By parameter id. Each is found when it is asked for, so that there is never a copy of more than one."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Any, autotp: AutoTp | None) -> None:
         self._wrapper = wrapper
+        self._autotp = autotp
         self._params = {id(param): param for param in itertools.chain(*wrapper.fp16_groups)}
 
     @reads("deepspeed")
     def __getitem__(self, param_id: int) -> Piece:
         param = self._params[param_id]
         if self._wrapper.swap_optimizer:  # it comes from NVMe, through a buffer that is used again
-            return partition_piece(param, self._wrapper.get_local_fp32_grad_for_param(param))
+            return partition_piece(param, self._wrapper.get_local_fp32_grad_for_param(param), self._autotp)
         # Despite its name, this is the gradient where it lies and in the dtype that it has.
         partition, _ = self._wrapper._get_fp32_grad_state_partition(param, release_swap_buffers=False)
-        return partition_piece(param, partition)
+        return partition_piece(param, partition, self._autotp)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._params)
@@ -127,12 +133,19 @@ class _Overlap(NamedTuple):
     """The part of a parameter that lies in this rank's partition of its group."""
 
     param: torch.Tensor
-    region: Region  # in the parameter
+    region: AnyRegion  # in the parameter
     offset: int  # in the partition
     replicas: Replicas
 
     def piece_in(self, partition: torch.Tensor) -> Piece:
-        return Piece(self.region, partition.detach().narrow(0, self.offset, self.region.numel), self.replicas)
+        data = partition.detach().narrow(0, self.offset, self.region.numel)
+        return Piece(self.region, data.view(self.region.sizes), self.replicas)
+
+    def in_whole(self, autotp: AutoTp, is_even: bool) -> _Overlap:
+        """The same, where the parameter may be one of AutoTP's shards."""
+        is_partitioned = self.replicas is not None
+        replicas = autotp.partition_replicas(self.param, is_even) if is_partitioned else autotp.replicas(self.param)
+        return self._replace(region=autotp.region(self.param, self.region), replicas=replicas)
 
 
 class _FlatGroupsOptimizer(DeepSpeedOptimizer):
@@ -162,14 +175,19 @@ class _FlatGroupsOptimizer(DeepSpeedOptimizer):
         partition_size = self._master(group_index).numel()
         partition_start = partition_size * self._partition_number(group_index)
         replicas = self._master_replicas()
-        for param, param_start in zip(self._flattened_params(group_index), self._param_starts(group_index)):  # noqa: B905
+        params = self._flattened_params(group_index)
+        is_even = self._autotp is None or are_even(params)
+        for param, param_start in zip(params, self._param_starts(group_index)):  # noqa: B905
             start = max(param_start, partition_start)
             end = min(param_start + param.numel(), partition_start + partition_size)
             if start < end:
                 region = Region.flat(param.numel(), start - param_start, end - start)
-                yield _Overlap(param, region, start - partition_start, replicas)
+                overlap = _Overlap(param, region, start - partition_start, replicas)
             else:
-                yield _Overlap(param, Region.flat(param.numel(), 0, 0), 0, replicas)
+                overlap = _Overlap(param, Region.flat(param.numel(), 0, 0), 0, replicas)
+            if self._autotp is not None:
+                overlap = overlap.in_whole(self._autotp, is_even)
+            yield overlap
 
     def _find_params(self) -> Iterator[OptimizerParam]:
         for group_index in range(len(self._masters())):
@@ -278,7 +296,8 @@ class UnfusedStage0Optimizer(_Stage0Optimizer):
     def _find_params(self) -> Iterator[OptimizerParam]:
         for group_index, params in enumerate(self.wrapper.fp16_groups):
             for param, master in zip(params, self.wrapper.fp32_groups[group_index], strict=True):
-                yield OptimizerParam(param, group_index, master, Piece.whole)
+                piece_in = Piece.whole if self._autotp is None else functools.partial(self._autotp.piece, param)
+                yield OptimizerParam(param, group_index, master, piece_in)
 
     def norms_summed_over_stages(self) -> int:
         return sum(not param_group.get("moe") for param_group in self.param_groups)

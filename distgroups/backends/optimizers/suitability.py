@@ -80,16 +80,16 @@ def find_unsuited(
         return
     classes = [type(optimizer.delegate(index)) for index in range(len(optimizer.param_groups))]
     want_matrices = list(map(needs_whole_tensors, classes))
-    batch_keys = defaultdict(set)
+    meshes = defaultdict(set)
     for _, held in params:
-        batch_keys[held.group_index].add(live.adapter(held.param).batch_key(held.param))
+        meshes[held.group_index].add(live.adapter(held.param).kind(held.param).mesh)
     for name, held in params:
         if optimizer.makes_whole(held.group_index):
             continue
         is_flat = optimizer.steps_flat_tensors or live.adapter(held.param).is_flat(held.param)
         if want_matrices[held.group_index] and is_flat:
             yield Unsuited(name, f"{classes[held.group_index].__name__} is given flat shards")
-        elif len(batch_keys[held.group_index]) > 1 and _uses_batched_kernels(optimizer, held):
+        elif len(meshes[held.group_index]) > 1 and _uses_batched_kernels(optimizer, held):
             title = optimizer.group_title(held.group_index)
             yield Unsuited(name, f"group {title} mixes Tensors and DTensors, or meshes")
 

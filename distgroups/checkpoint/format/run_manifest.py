@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from pydantic import Field, NonNegativeInt, field_validator
 
 from distgroups.checkpoint.format.manifest import SAVE_ID, DtypeName, Manifest, Record, SealedRecord
+from distgroups.sharding.pieces import AnyRegion, Region, region_from_lists, region_to_lists
 
 MANIFEST = "manifest.json"
 STEP_FOLDER = re.compile(rf"step-(\d+)-({SAVE_ID.pattern})")
@@ -57,11 +58,31 @@ class SavedRegion(Record):
     offsets: list[NonNegativeInt]
     sizes: list[NonNegativeInt]
 
+    @property
+    def region(self) -> Region:
+        return Region(tuple(self.frame), tuple(self.offsets), tuple(self.sizes))
+
+
+class SavedBoxes(Record):
+    """As a `SavedRegion`, for a region that is several boxes. The file's tensors are then flat."""
+
+    tensor_set: NonNegativeInt
+    boxes: list[list[NonNegativeInt]]  # as `region_to_lists` writes them
+
+    @property
+    def region(self) -> AnyRegion:
+        return region_from_lists(self.boxes)
+
+
+def region_fields(region: AnyRegion) -> dict[str, Any]:
+    """Those of its `SavedRegion` or its `SavedBoxes`."""
+    return region._asdict() if isinstance(region, Region) else {"boxes": region_to_lists(region)}
+
 
 class RankFile(Record):
     size: NonNegativeInt
     disk: NonNegativeInt  # the number of the first rank that sees the same folder
-    regions: list[SavedRegion]
+    regions: list[SavedRegion | SavedBoxes]
     own_sha256: str  # of its `OwnRecord`
 
 

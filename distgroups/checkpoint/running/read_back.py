@@ -13,13 +13,14 @@ import numpy as np
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import run_manifest
-from distgroups.checkpoint.format.run_manifest import RunManifest, SavedRegion, read_ranges
+from distgroups.checkpoint.format.run_manifest import RunManifest, SavedBoxes, SavedRegion, read_ranges
 from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.pieces import AnyRegion, BoxPiece, Piece, Region
+from distgroups.sharding.stripes import flat_range
 
 
 def read_back(folder: StepFolder, ranks: Ranks) -> None:
@@ -38,21 +39,22 @@ def read_back(folder: StepFolder, ranks: Ranks) -> None:
     ranks.reduce(checksums, functools.partial(_require_sums, folder))
 
 
-def _checksums_of(files: RankFiles, number: int, saved: SavedRegion) -> str:
+def _checksums_of(files: RankFiles, number: int, saved: SavedRegion | SavedBoxes) -> str:
     manifest, file = files.manifest, files.file(number)
     tensors = [
         manifest.tensors[at] for at in read_ranges(manifest.tensor_sets[saved.tensor_set], len(manifest.tensors))
     ]
-    sizes = tuple(saved.sizes)
+    region = saved.region
+    sizes = region.sizes
     _refuse([one.key for one in tensors if one.key not in file.specs or file.specs[one.key].shape != sizes], file.title)
     owners = []  # for each block, the place of its tensor in `tensors`
 
     def blocks() -> Iterator[Piece]:
         for place, tensor in enumerate(tensors):
             for block in file.stream(tensor.key, Region.whole(sizes)):
-                owners.append(place)
-                offsets = tuple(a + b for a, b in zip(saved.offsets, block.region.offsets, strict=True))
-                yield Piece(Region(tuple(saved.frame), offsets, block.region.sizes), block.data)
+                for box in _in_whole(block, region):
+                    owners.append(place)
+                    yield box
 
     block_sums = LATEST.checksums(blocks())
     sums = [0] * len(tensors)
@@ -61,14 +63,20 @@ def _checksums_of(files: RankFiles, number: int, saved: SavedRegion) -> str:
     return base64.b64encode(np.array(sums, dtype="<u8").tobytes()).decode()
 
 
+def _in_whole(block: BoxPiece, region: AnyRegion) -> Iterator[BoxPiece]:
+    """A block of a file's tensor, which holds `region`, at its place in the whole tensor."""
+    in_whole = flat_range(region, block.region.start, block.region.numel)
+    return Piece(in_whole, block.data.reshape(in_whole.sizes)).boxes()
+
+
 def _require_sums(folder: StepFolder, received: Mapping[int, Any]) -> None:
     manifest = folder.manifest
     numbers_of = functools.cache(lambda at: read_ranges(manifest.tensor_sets[at], len(manifest.tensors)))
-    by_tensor: dict[int, dict[Region, int]] = defaultdict(dict)  # each disk may have a copy of a region
+    by_tensor: dict[int, dict[AnyRegion, int]] = defaultdict(dict)  # each disk may have a copy of a region
     damaged = set()
     for file_number, at, text in (one for of_rank in received.values() for one in of_rank):
         saved = manifest.files[file_number].regions[at]
-        region = Region(tuple(saved.frame), tuple(saved.offsets), tuple(saved.sizes))
+        region = saved.region
         checksums = np.frombuffer(base64.b64decode(text), dtype="<u8").tolist()
         for number, checksum in zip(numbers_of(saved.tensor_set), checksums, strict=True):
             if by_tensor[number].setdefault(region, checksum) != checksum:

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
 from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
@@ -19,7 +21,7 @@ from distgroups.checkpoint.saving.description import config_files
 from distgroups.checkpoint.saving.own_copies import own_copies, whole_buffers
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.job import Job, State, describe
-from distgroups.checkpoint.state.objects import OwnValue, RunObjects
+from distgroups.checkpoint.state.objects import OwnValue, RunObjects, pieces_of
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value
@@ -102,13 +104,14 @@ class Snapshots:
         wholes: Mapping[str, WholeState],
         fetched: Mapping[str, dict[str, Piece]],
         objects: Mapping[str, OwnValue],
-        sharded: Mapping[str, Piece],
+        sharded: Mapping[str, torch.Tensor],
         disk: Disk,
         ranks: Ranks,
     ) -> RankPart:
         models = {}
         copies: dict[str, OwnValue] = {}
-        pieces = {key: sharded[key] for key in place_pieces(sharded, (), disk, ranks)}
+        of_objects = pieces_of(sharded)
+        pieces = {key: of_objects[key] for key in place_pieces(of_objects, (), disk, ranks)}
         for prefix, model in self._models.items():
             whole = wholes[prefix]
             models[prefix] = ModelRecords(whole.agreement, whole.inventory.records, model.own_keys)
@@ -120,7 +123,7 @@ class Snapshots:
             pieces={key: Piece(piece.region, data, piece.replicas) for (key, piece), data in on_host},
             copies=_copied_to(self._copy_buffer, copies),
             objects=_copied_to(self._object_buffer, objects),
-            sharded={key: TensorSpec(piece.region.frame, piece.data.dtype) for key, piece in sharded.items()},
+            sharded={key: TensorSpec.of(tensor) for key, tensor in sharded.items()},
             configs=config_files(wholes[WEIGHTS]) if ranks.rank == disk.first_rank else {},
         )
 

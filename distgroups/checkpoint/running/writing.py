@@ -123,7 +123,7 @@ class Writer:
             **written._asdict(),
             "disk": members.index(self._snapshot.disk.first_rank),
             "regions": [
-                {"tensor_set": run_manifest.write_ranges(numbers), **region._asdict()}
+                {"tensor_set": run_manifest.write_ranges(numbers), **run_manifest.region_fields(region)}
                 for region, numbers in numbers_by_region.items()
             ],
         }

@@ -21,7 +21,7 @@ from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.digests import digest_of
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece
+from distgroups.sharding.pieces import Piece, region_to_lists
 
 
 def whole_buffers(whole: WholeState) -> list[str]:
@@ -88,7 +88,7 @@ def write_rank_file(
     record = OwnRecord(
         objects={name: value.data for name, value in objects.items()},
         copies={name: copy.data for name, copy in copies.items()},
-        regions={OWN + name: list(map(list, region)) for name, region in shards.items()},
+        regions={OWN + name: region_to_lists(region) for name, region in shards.items()},
         digests={key: digests[key] for key in own_tensors},
         on_device=[key for value in objects.values() for key in value.on_device],
     )

@@ -13,7 +13,7 @@ from distgroups.base.errors import ConfigError
 from distgroups.base.text import listing, name_list, suggest
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, Region, Shape
+from distgroups.sharding.pieces import Piece, Region, Shape, joined
 
 # Local tensors that have been given no names in the whole model are stored under their rank's number.
 RANK_PREFIX = re.compile(r"ranks\.\d+\.")
@@ -88,9 +88,11 @@ class GlobalNames:
         if self._layout.part is None or name not in self.parts:
             return piece
         index, _ = self._layout.part
-        frame, offsets, sizes = piece.region
-        shifted = (offsets[0] + index * frame[0], *offsets[1:])
-        return piece._replace(region=Region(self.shape(name, frame), shifted, sizes))
+        shifted = [
+            Region(self.shape(name, frame), (offsets[0] + index * frame[0], *offsets[1:]), sizes)
+            for frame, offsets, sizes in piece.region.boxes
+        ]
+        return piece._replace(region=joined(shifted))
 
     def rename(self, catalog: Catalog) -> Catalog:
         entries = tuple(self._renamed_entry(entry) for entry in catalog)

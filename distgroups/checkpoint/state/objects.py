@@ -18,7 +18,7 @@ from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import OWN, SHARDED
 from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.state.random_state import GeneratorState, RandomState
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.pieces import AnyRegion, Piece
 
 RANDOM = "the random state"
 
@@ -36,7 +36,7 @@ class OwnValue(NamedTuple):
 
     data: Any  # encoded
     tensors: dict[str, torch.Tensor]  # those that it refers to, by their keys in the rank's file
-    region: Region | None = None  # for a piece of a weight or of its state
+    region: AnyRegion | None = None  # for a piece of a weight or of its state
     on_device: Sequence[str] = ()  # the keys of the tensors that are on an accelerator
 
 
@@ -81,15 +81,15 @@ class RunObjects:
     def generators(self) -> list[torch.Generator]:
         return [kept.target.generator for kept in self.by_name.values() if isinstance(kept.target, GeneratorState)]
 
-    def encode(self) -> tuple[dict[str, OwnValue], dict[str, Piece]]:
-        """Each object's state, and this rank's pieces of the DTensors in all. The tensors are the live ones."""
+    def encode(self) -> tuple[dict[str, OwnValue], dict[str, torch.Tensor]]:
+        """Each object's state, and the DTensors in all. The tensors are the live ones."""
         encoded, all_sharded = {}, {}
         for name, kept in self.by_name.items():
             state = kept.target.state_dict()
             sharded = sharded_tensors(name, state)
             encoded[name] = _encode(name, state, sharded)
             all_sharded.update(sharded)
-        return encoded, pieces_of(all_sharded)
+        return encoded, all_sharded
 
 
 def title_of(name: str) -> str:

@@ -164,7 +164,7 @@ def describe_states(params: Sequence[NamedParam], ranks: Ranks) -> dict[str, Des
                 piece = piece_of(param, state[field], its_field)
                 if not is_empty:
                     pieces[state_key(param.name, field)] = piece
-        is_first = not is_empty and not any(stepped.region.offsets) and ranks.is_first_replica(stepped.replicas)
+        is_first = not is_empty and stepped.region.start == 0 and ranks.is_first_replica(stepped.replicas)
         described[param.name] = DescribedState(record, pieces, numbers, is_first)
     if immovable:
         raise CheckpointError(

@@ -11,13 +11,13 @@ from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.checksum import Algorithm
-from distgroups.sharding.pieces import Piece, Region, dtype_name
+from distgroups.sharding.pieces import AnyRegion, Piece, Region, dtype_name
 
 
 class StoredRegion(NamedTuple):
     source: Source
     key: str
-    region: Region
+    region: AnyRegion
 
     @classmethod
     def whole(cls, source: Source, key: str) -> StoredRegion:

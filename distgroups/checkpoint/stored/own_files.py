@@ -15,13 +15,13 @@ from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.digests import require_digests, stored_digests
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Region
+from distgroups.sharding.pieces import AnyRegion, Region, region_from_lists
 
 
 class StoredValue(NamedTuple):
     data: Any  # encoded
     source: Source  # of the tensors that it refers to
-    region: Region | None = None  # for a rank's own piece of a weight or of its state: where that is in the whole
+    region: AnyRegion | None = None  # for a rank's own piece of a weight or of its state: where that is in the whole
 
 
 class OwnFile(NamedTuple):
@@ -49,11 +49,9 @@ class OwnFile(NamedTuple):
         keys = {key: OWN + prefix + key for key in values.tensor_keys(list(by_name.values()))}
         self.check(keys.values())
         source = Source(self.source.title, {key: self.source.tensors[own_key] for key, own_key in keys.items()})
-        regions = {key: Region.whole(spec.shape) for key, spec in source.specs.items()}
+        regions: dict[str, AnyRegion] = {key: Region.whole(spec.shape) for key, spec in source.specs.items()}
         regions |= {
-            key: Region(*map(tuple, self.record.regions[own]))
-            for key, own in keys.items()
-            if own in self.record.regions
+            key: region_from_lists(self.record.regions[own]) for key, own in keys.items() if own in self.record.regions
         }
         return {name: StoredValue(data, source, regions.get(name)) for name, data in by_name.items()}
 

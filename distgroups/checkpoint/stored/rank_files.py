@@ -20,15 +20,23 @@ from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
-from distgroups.sharding.pieces import Region
+from distgroups.sharding.pieces import AnyRegion, Region, Shape
 from distgroups.sharding.tiles import Cut
+
+
+class _Place(NamedTuple):
+    """Where a box is stored."""
+
+    file_number: int
+    shape: Shape  # of the file's tensor
+    start: int  # the box's first element in that
 
 
 class _Pieces(NamedTuple):
     """How a tensor is stored. Many are stored alike."""
 
     cut: Cut
-    file_numbers: list[int]  # one for each region
+    places: list[_Place]  # one for each region
 
 
 class RankFiles(contextlib.ExitStack):
@@ -92,15 +100,18 @@ class RankFiles(contextlib.ExitStack):
 
     def _tensor(self, saved: SavedTensor) -> StoredTensor:
         key = saved.key
-        cut, file_numbers = self._pieces_of(key)
+        cut, places = self._pieces_of(key)
 
         def locate(number: int) -> Extent:
-            file = self.file(file_numbers[number])
-            if key not in file.specs or file.specs[key].shape != cut.regions[number].sizes:
+            place = places[number]
+            file = self.file(place.file_number)
+            if key not in file.specs or file.specs[key].shape != place.shape:
                 raise DamagedCheckpointError(
                     f"{file.title} does not hold its piece of {key}. Copy the checkpoint again."
                 )
-            return file.tensors[key].locate(0)
+            extent = file.tensors[key].locate(0)
+            strides = Region.whole(cut.regions[number].sizes).strides
+            return extent._replace(start=extent.start + place.start * extent.dtype.itemsize, strides=strides)
 
         spec = TensorSpec(tuple(saved.shape), getattr(torch, saved.dtype))
         return StoredTensor(spec, cut, locate, lambda: self._elsewhere(f"pieces of {key}"))
@@ -108,21 +119,23 @@ class RankFiles(contextlib.ExitStack):
     def _pieces_of(self, key: str) -> _Pieces:
         set_numbers = tuple(self._sets_by_key[key])
         if set_numbers not in self._pieces:
-            file_of: dict[Region, int] = {}
+            places: dict[Region, _Place] = {}
             for set_number in set_numbers:
                 for region, file_number in self._regions_by_set[set_number]:
-                    file_of.setdefault(region, file_number)  # each disk may have a copy
-            self._pieces[set_numbers] = _Pieces(Cut(list(file_of)), list(file_of.values()))
+                    start = 0
+                    for box in region.boxes:
+                        places.setdefault(box, _Place(file_number, region.sizes, start))  # each disk may have a copy
+                        start += box.numel
+            self._pieces[set_numbers] = _Pieces(Cut(list(places)), list(places.values()))
         return self._pieces[set_numbers]
 
     @functools.cached_property
-    def _regions_by_set(self) -> dict[int, list[tuple[Region, int]]]:
+    def _regions_by_set(self) -> dict[int, list[tuple[AnyRegion, int]]]:
         """Each with the number of its file."""
         found = defaultdict(list)
         for number in self._numbers_here:
             for saved in self.manifest.files[number].regions:
-                region = Region(tuple(saved.frame), tuple(saved.offsets), tuple(saved.sizes))
-                found[saved.tensor_set].append((region, number))
+                found[saved.tensor_set].append((saved.region, number))
         return found
 
     def _elsewhere(self, what: str) -> CheckpointError:

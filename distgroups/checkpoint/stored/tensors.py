@@ -18,7 +18,7 @@ import torch
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.stored.files import File, Holder, Memory
-from distgroups.sharding.pieces import Piece, Region, Shape
+from distgroups.sharding.pieces import AnyRegion, BoxPiece, Piece, Region, Shape
 from distgroups.sharding.tiles import Cut, Tiling, boxes_of_run
 
 BLOCK_BYTES = 8 << 20  # the most that is looked at in one go
@@ -94,24 +94,28 @@ class StoredTensor:
     def to(self, dtype: torch.dtype) -> StoredTensor:
         return replace(self, spec=self.spec._replace(dtype=dtype))
 
-    def read(self, region: Region | None = None) -> torch.Tensor:
+    def read(self, region: AnyRegion | None = None) -> torch.Tensor:
         """A region, or else the whole tensor, in memory of its own."""
         region = region or Region.whole(self.spec.shape)
         data = torch.empty(region.sizes, dtype=self.spec.dtype, device="cpu")
         self.read_into(Piece(region, data))
         return data
 
-    def stream(self, region: Region | None = None) -> Iterator[Piece]:
+    def stream(self, region: AnyRegion | None = None) -> Iterator[BoxPiece]:
         """A region, or else the whole tensor, a block at a time and in order. Its memory must not be written to."""
         region = region or Region.whole(self.spec.shape)
         for block in region.blocks(BLOCK_BYTES // self.spec.dtype.itemsize):
             if self._run is None:
-                yield Piece(block, self.read(block))
+                yield BoxPiece(block, self.read(block))
             else:
-                yield Piece(block, self._values(self.extent_of(block), block.sizes))
+                yield BoxPiece(block, self._values(self.extent_of(block), block.sizes))
 
     def read_into(self, target: Piece) -> None:
         """Fill a piece with its region, cast to the piece's dtype and device."""
+        for box in target.boxes():
+            self._read_box(box)
+
+    def _read_box(self, target: BoxPiece) -> None:
         region, data = target.region, target.data
         if region.numel == 0:
             return
@@ -146,7 +150,7 @@ class StoredTensor:
         box = extent.holder.elements(extent.start, extent.span(sizes), extent.dtype).as_strided(sizes, extent.strides)
         return box if extent.dtype == self.spec.dtype else box.to(self.spec.dtype)
 
-    def _fill(self, boxes: list[Piece], numel: int) -> None:
+    def _fill(self, boxes: list[BoxPiece], numel: int) -> None:
         """Each box takes what the tiles of its frame have of it."""
         filled = 0
         for box in boxes:

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from distgroups.base.errors import BackendError
-from distgroups.sharding.pieces import Piece, Region, as_bytes
+from distgroups.sharding.pieces import BoxPiece, Piece, Region, as_bytes
 
 WORD_BYTES = 4
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may keep its values anywhere
@@ -56,7 +56,7 @@ def runs_of(piece: Piece) -> Iterator[Run]:
     if data.numel() == 0:
         return
     require_memory(data)
-    start = _start_of_only_run(piece.region)
+    start = _start_of_only_run(piece.region) if isinstance(piece.region, Region) else None
     if start is not None and is_dense(data):
         yield Run(start * data.element_size(), data)
     else:
@@ -96,7 +96,7 @@ def _start_of_only_run(region: Region) -> int | None:
     return first if last - first + 1 == region.numel else None
 
 
-def _copy_to_run(block: Piece) -> Run:
+def _copy_to_run(block: BoxPiece) -> Run:
     """Other ranks' columns become zeros, which add nothing to a checksum."""
     region, dtype = block.region, block.data.dtype
     data = as_bytes(block.data)

@@ -73,7 +73,7 @@ def _observe_furthest(job: Job) -> Iterator[Observation[_Progress] | Checked]:
     held_here = []
     for name, progress in _progress(job).items():
         param = job.params[name]
-        if param.requires_grad and job.live.adapter(param).has_own_share_of_state(param):
+        if param.requires_grad and job.live.spread(param).has_own_share_of_state:
             held_here.append(progress)
     if held_here:
         yield Observation(job.scope, max(held_here))

@@ -1,0 +1,115 @@
+"""Language models that transformers or DeepSpeed's AutoTP shards by itself, and the same training in one process."""
+
+import functools
+from typing import NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+
+from tests.support import jobs, models, trainers
+
+_SIZES = {"vocab_size": 38, "hidden_size": 16, "num_hidden_layers": 2, "head_dim": 4, "intermediate_size": 24}
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+ARCHITECTURES = {
+    "llama": ("Llama", "LlamaConfig", {"tie_word_embeddings": True}),
+    "odd_llama": ("Llama", "LlamaConfig", {"vocab_size": 37, "intermediate_size": 23, "attention_bias": True}),
+    "moe": ("Qwen3Moe", "Qwen3MoeConfig", _EXPERTS),
+    "llama4": ("Llama4", "Llama4TextConfig", {"num_local_experts": 4, "intermediate_size_mlp": 24}),
+}
+
+
+def whole_model(architecture, seed=0):
+    family, config_class, settings = ARCHITECTURES[architecture]
+    torch.manual_seed(seed)
+    config = getattr(transformers, config_class)(**_SIZES | _HEADS | settings)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+def pretrained(architecture, folder, **sizes):
+    """From a folder that `whole_model` was saved to. In one process it is not sharded."""
+    cls = getattr(transformers, f"{ARCHITECTURES[architecture][0]}ForCausalLM")
+    if sizes and dist.get_world_size() > 1:
+        from transformers.distributed import DistributedConfig
+
+        model = cls.from_pretrained(folder, distributed_config=DistributedConfig(**sizes)).train()
+        for name, module in model.named_modules():
+            if name.endswith("shared_expert"):  # Llama 4 adds to its output in place, which autograd forbids there
+                module.register_forward_hook(lambda module, args, output: output.clone())
+        return model
+    return cls.from_pretrained(folder).train()
+
+
+@functools.cache
+def reference(architecture, steps):
+    """The weights after training in one process."""
+    model = whole_model(architecture)
+    optimizer = models.adamw(models.groups_by_hand(model))
+    for step in range(steps):
+        model(**trainers.batch(step)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: param.detach() for name, param in model.named_parameters()}
+
+
+class Row(NamedTuple):
+    world: int
+    architecture: str
+    sizes: dict  # for DistributedConfig
+    zero: int | None = None  # the stage, if AutoTP shards it over two ranks instead
+    config: dict = {}  # noqa: RUF012
+
+    @property
+    def tp_size(self):
+        return self.sizes.get("tp_size", 1) if self.zero is None else 2
+
+    def zero_config(self):
+        config = jobs.zero_config(self.zero) | self.config
+        return config | {"tensor_parallel": {"autotp_size": 2} | config.get("tensor_parallel", {})}
+
+
+class ShardedJob:
+    def __init__(self, row, folder, plan=models.plan_of, optimizer=models.adamw):
+        self.row = row
+        self.model = self.module = pretrained(row.architecture, folder, **row.sizes)
+        self.plan = plan(self.module)
+        self.optimizer = optimizer(self.plan.groups(self.module))
+        if row.zero is not None:
+            self.model, self.optimizer, *_ = deepspeed.initialize(
+                model=self.module, optimizer=self.optimizer, config=row.zero_config()
+            )
+        assert_sharded(row, self.module)
+
+    def train(self, steps):
+        share, shares = dist.get_rank() // self.row.tp_size, self.row.world // self.row.tp_size
+        for step in steps:
+            loss = self.model(**{key: rows.chunk(shares)[share] for key, rows in trainers.batch(step).items()}).loss
+            if self.row.zero is None:
+                loss.backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            else:
+                self.model.backward(loss)
+                self.model.step()
+        return self
+
+
+def assert_sharded(row, model):
+    """By the backend's own attributes, so that a silent fallback cannot pass."""
+    assert dist.get_world_size() == row.world
+    query = next(param for name, param in model.named_parameters() if name.endswith("q_proj.weight"))
+    if row.zero is not None:
+        assert getattr(query, "ds_shape", query.shape) == (8, 16)
+        assert hasattr(query, "ds_id") == (row.zero == 3)
+        return
+    local = query.to_local() if isinstance(query, DTensor) else query
+    assert local.shape[0] <= -(-16 // (row.tp_size * row.sizes.get("fsdp_size", 1)))
+    layers = [layer for layer in model.model.layers if list(layer.parameters())]
+    assert len(layers) == 2 // row.sizes.get("pp_size", 1)
+    if "ep_size" in row.sizes:
+        assert layers[0].mlp.experts.down_proj.device_mesh["ep"].size() == row.sizes["ep_size"]
+    if row.architecture == "llama4":
+        assert layers[0].feed_forward.experts.gate_up_proj.placements[-1].split_factor == 2
