@@ -73,9 +73,9 @@ def _require_our_digests(save: Path, ranks: Ranks) -> None:
 
 def _require_trainers_save(folder: Path) -> None:
     """Its safetensors have no checksums. It may also be one of ours that has lost the file which says so."""
-    with _only_damage():
-        for path in folder.glob("*model*.safetensors"):
-            TensorFile.open(file_at(path)).file.close()
+    for path in folder.glob("*model*.safetensors"):
+        with _only_damage(), contextlib.ExitStack() as open_files:
+            TensorFile.open(file_at(path), open_files)
     with _only_damage():
         is_zip = zipfile.is_zipfile(folder / OPTIMIZER_FILE)
         state = read_archive(file_at(folder / OPTIMIZER_FILE)) if is_zip else None

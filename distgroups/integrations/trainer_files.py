@@ -10,12 +10,12 @@ from pathlib import Path
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
-from distgroups.checkpoint.foreign import deepspeed
+from distgroups.checkpoint.foreign import deepspeed, frameworks
 from distgroups.checkpoint.foreign.contents import expecting
 from distgroups.checkpoint.foreign.frameworks import (
     BESIDE,
     OPTIMIZER_FILE,
-    deepspeed_tag,
+    Survey,
     placeholder_files,
 )
 from distgroups.checkpoint.foreign.pickles import StandIn, read_archive
@@ -41,31 +41,28 @@ class Format(enum.Enum):
     NO_STATE = "save_only_model"
 
 
+_FSDP_OPTIMIZERS = {"optimizer_0": Format.FSDP_SHARDED, _FSDP_OPTIMIZER_FILE: Format.FSDP_WHOLE}
+
+
 def our_save_in(folder: Path) -> Path | None:
-    for candidate in (folder / BESIDE, folder):
-        if current_save_id(storage_at(candidate)) is not None:
-            return candidate
-    return None
+    save = frameworks.our_save_in(storage_at(folder))
+    return None if save is None else Path(save.path())
 
 
 def format_of(folder: Path) -> Format:
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint at {folder}.")
-    if any(folder.glob("global_step*")):
+    storage = storage_at(folder)
+    found = Survey.of(storage)
+    if found.tag is not None:
         return Format.DEEPSPEED
-    if any(folder.glob("optimizer_0*")):
-        return Format.FSDP_SHARDED
-    if (folder / _FSDP_OPTIMIZER_FILE).is_file():
-        return Format.FSDP_WHOLE
-    ours = our_save_in(folder)
-    if ours is not None and _holds_optimizer(ours):
+    for name, saved_as in _FSDP_OPTIMIZERS.items():
+        if name in found.optimizers.values():
+            return saved_as
+    ours = frameworks.our_save_in(storage)
+    if ours is not None and read_manifest(ours, current_save_id(ours) or "").optimizer is not None:
         return Format.BY_NAME
-    return Format.PLAIN if (folder / OPTIMIZER_FILE).is_file() else Format.NO_STATE
-
-
-def _holds_optimizer(save: Path) -> bool:
-    storage = storage_at(save)
-    return read_manifest(storage, current_save_id(storage) or "").optimizer is not None
+    return Format.PLAIN if OPTIMIZER_FILE in found.optimizers.values() else Format.NO_STATE
 
 
 def remove_trainers_save(folder: Path) -> None:
@@ -116,7 +113,7 @@ def read_groups(folder: Path, catalog: Catalog, trainers_groups: NameGroups) -> 
 def read_deepspeed_groups(folder: Path) -> NameGroups | None:
     """The names in each group of a ZeRO checkpoint. None if it does not list them, or cannot be read safely."""
     try:
-        tag = deepspeed_tag(storage_at(folder))
+        tag = Survey.of(storage_at(folder)).tag
         return None if tag is None else deepspeed.read_group_names(tag)
     except CheckpointError:
         return None

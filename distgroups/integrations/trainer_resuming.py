@@ -166,7 +166,7 @@ class Resumer:
         with contextlib.ExitStack() as open_files:
             try:
                 with ranks.fail_together(long_running=True):
-                    theirs = open_files.enter_context(open_foreign(folder, request))
+                    theirs = open_foreign(folder, request, open_files)
                 plan = check_load(job, theirs, self._monitor.layout, ranks, self._strict, "optimizer")
             except DamagedCheckpointError:
                 raise

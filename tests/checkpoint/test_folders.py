@@ -1,5 +1,6 @@
 """Other jobs, links, damaged manifests, odd paths and diverged runs."""
 
+import contextlib
 import json
 import os
 import random
@@ -79,15 +80,16 @@ def replaced_meanwhile(folder, moment):
             shutil.copytree(folder.parent / "new", folder, dirs_exist_ok=True)
         dist.barrier()
 
+    @contextlib.contextmanager
     def open_around_the_swap(*args):
         calls.append(args)
-        if len(calls) == 1 and moment == "between the ranks" and dist.get_rank() == 1:
+        opens_late = moment == "between the ranks" and dist.get_rank() == 1
+        if len(calls) == 1 and opens_late:
             swap()
-            return original(*args)
-        opened = original(*args)
-        if len(calls) == 1:
-            swap()
-        return opened
+        with original(*args) as opened:
+            if len(calls) == 1 and not opens_late:
+                swap()
+            yield opened
 
     load.Checkpoint.open = open_around_the_swap
     seed = dg.load(job.plan, job.model, folder, job.optimizer).extra["seed"]

@@ -145,7 +145,7 @@ def test_parameters_that_no_wrapper_keeps_equal_are_kept_for_each_rank(writer, i
     assert len(set(moments)) == world
     assert ['Layout(local=distgroups.where("experts.*"))' in one for one in said[0]] == [True, True]
     catalog, model, _ = mixture(False)
-    with pytest.warns(dg.DistgroupsWarning, match=f"saved by {world} ranks, each with its own experts.weight"):
+    with pytest.warns(dg.DistgroupsWarning, match=f"each of the {world} ranks had its own experts.weight"):
         dg.load(catalog, model, tmp_path / writer)
 
 
@@ -158,8 +158,29 @@ def loads_under_ddp(folder):
 
 def test_a_wrappers_replicas_are_not_given_different_values(tmp_path):
     ranks.run(2, undeclared_experts, "save", False, tmp_path)
-    (first, unsaid), (second, said) = ranks.run(2, loads_under_ddp, tmp_path / "save")
-    assert (first, unsaid, said) == (second, [], [True])
+    (first, said), (second, unsaid) = ranks.run(2, loads_under_ddp, tmp_path / "save")
+    assert (first, said, unsaid) == (second, [True], [])
+
+
+def resumes_under_ddp(folder):
+    catalog, model, optimizer = mixture(False)
+    before = model.experts.weight.detach().clone()
+    wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
+    run = dg.Checkpoints(folder, catalog, wrapped, optimizer)
+    with pytest.raises(dg.CheckpointError, match=r"(?s)would drop.*own experts\.weight.*strict=False") as refusal:
+        run.resume()
+    assert torch.equal(model.experts.weight, before)
+    with warnings_as("ignore"):
+        assert run.resume(strict=False) == 3
+    return str(refusal.value)
+
+
+def test_a_resume_refuses_to_drop_what_a_rank_had_for_itself(tmp_path):
+    ranks.run(2, undeclared_experts, "save", False, tmp_path)
+    first, second = ranks.run(2, resumes_under_ddp, tmp_path / "Checkpoints")
+    assert first == second
+    assert "wrapped in another way" in first
+    assert "now there are 1" in resumes_under_ddp(tmp_path / "Checkpoints")
 
 
 def stepped_apart(folder):
@@ -440,7 +461,7 @@ def sharded_buffer_comes_back(writer, differs, folder):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_shard_of_a_buffer_is_a_ranks_own_only_where_its_replicas_differ(writer, tmp_path):
     found = ranks.run(4, sharded_buffer_comes_back, writer, True, tmp_path / "differing")
-    assert found == [(0, False), (1, False), (2, True), (3, True)]
+    assert found == [(0, True), (1, False), (2, False), (3, False)]
     found = ranks.run(4, sharded_buffer_comes_back, writer, False, tmp_path / "equal")
     assert found == [(0, False), (1, False), (0, False), (1, False)]
 

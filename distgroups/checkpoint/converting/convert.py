@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import listing
 from distgroups.checkpoint.converting import ours, overlap
-from distgroups.checkpoint.converting.writing import Conversion, write
-from distgroups.checkpoint.foreign import frameworks
+from distgroups.checkpoint.converting.writing import write
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.foreign.naming import UNKNOWN_CLASS
 from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.format import names
-from distgroups.checkpoint.format.manifest import Description, SavedOptimizer, ScalarField
+from distgroups.checkpoint.format.manifest import SavedOptimizer, ScalarField
 from distgroups.checkpoint.storage.interface import Storage, explained
 from distgroups.checkpoint.storage.locations import file_at, storage_at
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
@@ -29,22 +29,30 @@ def convert(
     max_file_bytes: int,
     overwrite: bool,
     model_path: str | None = None,
-) -> Conversion:
+) -> Checkpoint:
     """Returns what was written. Neither the source nor `model_path`, where the model came from, is ever changed."""
     origin, target = storage_at(source), storage_at(destination)
     with explained("write to", target):
         _require_apart(target, origin, model_path)
         _require_free(target, overwrite)
-    our_own = ours.open_ours(origin, request)
-    with our_own or open_foreign(source, request) as checkpoint:
-        conversion = _conversion_of(checkpoint)
-        manifest = conversion.description
-        if our_own is None and manifest.optimizer is not None:
-            if request.scheduler_steps is None:
-                _require_one_count([one.steps for one in manifest.schedulers], manifest.optimizer, checkpoint.title)
-            _warn_of_unknown_class(manifest.optimizer, checkpoint.title)
-        write(conversion, target, max_file_bytes)
-    return conversion
+    with contextlib.ExitStack() as open_files:
+        checkpoint = ours.open_ours(origin, request, open_files)
+        if checkpoint is None:
+            checkpoint = open_foreign(source, request, open_files)
+            _question_optimizer(checkpoint, request)
+        write(checkpoint, target, max_file_bytes)
+    return checkpoint
+
+
+def _question_optimizer(checkpoint: Checkpoint, request: Request) -> None:
+    manifest, title = checkpoint.manifest, checkpoint.title
+    if manifest is None or manifest.optimizer is None:
+        return
+    groups, states = manifest.optimizer.groups, manifest.optimizer.state
+    if request.scheduler_steps is None:
+        _require_one_count([one.steps for one in manifest.schedulers], manifest.optimizer, title)
+    if any(states[name].fields for one in groups if one.optimizer_class == UNKNOWN_CLASS for name in one.names):
+        warn(f"{title} does not show which optimizer wrote it, so load will refuse the state. Pass --optimizer-class.")
 
 
 def _require_one_count(scheduler_steps: list[int], optimizer: SavedOptimizer, title: str) -> None:
@@ -59,28 +67,6 @@ def _require_one_count(scheduler_steps: list[int], optimizer: SavedOptimizer, ti
                 f"distgroups.prepare does, pass --scheduler-steps {optimizer_steps}. "
                 f"If it counts as the old run did, pass --scheduler-steps {steps}."
             )
-
-
-def _warn_of_unknown_class(optimizer: SavedOptimizer, title: str) -> None:
-    members = [name for group in optimizer.groups if group.optimizer_class == UNKNOWN_CLASS for name in group.names]
-    if any(optimizer.state[name].fields for name in members):
-        warn(f"{title} does not show which optimizer wrote it, so load will refuse the state. Pass --optimizer-class.")
-
-
-def _conversion_of(checkpoint: Checkpoint) -> Conversion:
-    assert checkpoint.manifest is not None
-    manifest = checkpoint.manifest
-    description = Description.model_validate(manifest.described() | {"subgroup": None, "own_keys": []})
-    files = dict(checkpoint.side_files)
-    if frameworks.TRAINER_STATE in files and manifest.optimizer is not None:
-        files |= frameworks.placeholder_files()
-    state = {} if checkpoint.optimizer_state is None else checkpoint.optimizer_state.tensors
-    has_own = manifest.own_files or manifest.own_keys
-    unread = [*checkpoint.unread, *(["what each rank had for itself"] if has_own else [])]
-    saved_digests = manifest.digests | manifest.optimizer_digests
-    return Conversion(
-        checkpoint.written_by, description, saved_digests, checkpoint.weights.tensors, state, files, unread
-    )
 
 
 def _require_apart(target: Storage, origin: Storage, model_path: str | None) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
+from typing import Any
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint.foreign import frameworks
 from distgroups.checkpoint.foreign.contents import Request
 from distgroups.checkpoint.format.names import CONFIG_FILES
-from distgroups.checkpoint.format.saved_folder import current_save_id
 from distgroups.checkpoint.state.objects import title_of
 from distgroups.checkpoint.storage.interface import Storage, explained
 from distgroups.checkpoint.storage.locations import FileLocation
@@ -18,26 +19,19 @@ from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.steps import StepFolder, running_checkpoint_at
 
 
-def open_ours(folder: Storage, request: Request) -> Checkpoint | None:
+def open_ours(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Checkpoint | None:
     """None if distgroups did not write it."""
-    with contextlib.ExitStack() as open_files, explained("read", folder):
+    with explained("read", folder):
         step = running_checkpoint_at(folder)
-        checkpoint = _open_save(folder, request, open_files) if step is None else _open_step(step, request, open_files)
-        if checkpoint is not None:
-            _apply_request(checkpoint, request)
-            checkpoint.enter_context(open_files.pop_all())
-    return checkpoint
-
-
-def _open_save(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Checkpoint | None:
-    for candidate in (folder.subfolder(frameworks.BESIDE), folder) if folder.is_folder() else ():
-        if candidate.is_folder() and current_save_id(candidate) is not None:
-            request.refuse_key(folder.path())
-            checkpoint = Checkpoint.open(candidate.path(), request.with_optimizer)
-            open_files.enter_context(checkpoint.pop_all())
-            checkpoint.side_files, checkpoint.unread = frameworks.other_files(folder)
-            return checkpoint
-    return None
+        if step is not None:
+            return _as_requested(_open_step(step, request, open_files), request)
+        save = frameworks.our_save_in(folder)
+        if save is None:
+            return None
+        request.refuse_key(folder.path())
+        checkpoint = open_files.enter_context(Checkpoint.open(save.path(), request.with_optimizer))
+        others = frameworks.other_files(folder)
+    return _as_requested(replace(checkpoint, side_files=others.copied, unread=others.left_out), request)
 
 
 def _open_step(step: StepFolder, request: Request, open_files: contextlib.ExitStack) -> Checkpoint:
@@ -49,17 +43,19 @@ def _open_step(step: StepFolder, request: Request, open_files: contextlib.ExitSt
             f"{files.title} has no model {request.key!r}. Those that were in state= are: {others}. "
             "Leave out --key for the model that was trained."
         )
-    checkpoint = Checkpoint.of_run(files, request.key)
     chosen = run.model if request.key is None else run.other_models[request.key]
-    checkpoint.manifest = chosen.model_copy(update={"extra": run.model.extra})
-    checkpoint.written_by = f"distgroups.Checkpoints at step {run.step}"
-    checkpoint.unread = [title_of(name) for name in run.other_models if name != request.key] + run.objects
-    if chosen.digests.keys() == run.model.digests.keys():  # the configs describe the trained model and its copies
-        checkpoint.side_files = {name: FileLocation(step.storage, name) for name in CONFIG_FILES if name in step.files}
-    return checkpoint
+    is_like_trained = chosen.digests.keys() == run.model.digests.keys()  # which is the model that the configs describe
+    configs = [name for name in CONFIG_FILES if name in step.files and is_like_trained]
+    return replace(
+        Checkpoint.of_run(files, request.key),
+        manifest=chosen.model_copy(update={"extra": run.model.extra}),
+        written_by=f"distgroups.Checkpoints at step {run.step}",
+        side_files={name: FileLocation(step.storage, name) for name in configs},
+        unread=[title_of(name) for name in run.other_models if name != request.key] + run.objects,
+    )
 
 
-def _apply_request(checkpoint: Checkpoint, request: Request) -> None:
+def _as_requested(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     saved = checkpoint.manifest
     if saved is None or saved.version == 1:
         raise CheckpointError(f"{checkpoint.title} is a folder of distgroups.save already. load reads it as it is.")
@@ -70,6 +66,10 @@ def _apply_request(checkpoint: Checkpoint, request: Request) -> None:
         )
     if request.optimizer_keys or request.groups:
         raise CheckpointError(f"{checkpoint.title} has its optimizer by name. Leave out --optimizer-key and --group.")
+    changes: dict[str, Any] = {"subgroup": None, "own_keys": []}
+    if saved.own_files or saved.own_keys:
+        checkpoint = replace(checkpoint, unread=[*checkpoint.unread, "what each rank had for itself"])
     if not request.with_optimizer:
-        checkpoint.manifest = saved.model_copy(update={"optimizer": None, "schedulers": []})
-        checkpoint.optimizer_state = None
+        changes |= {"optimizer": None, "schedulers": []}
+        checkpoint = replace(checkpoint, optimizer_state=None)
+    return replace(checkpoint, manifest=saved.model_copy(update=changes))

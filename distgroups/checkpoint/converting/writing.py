@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from distgroups.base.errors import warn
 from distgroups.base.text import name_list
-from distgroups.checkpoint.format.manifest import Description
+from distgroups.checkpoint.foreign.frameworks import TRAINER_STATE, placeholder_files
 from distgroups.checkpoint.format.names import CONFIG_FILES, staged_file
-from distgroups.checkpoint.format.tensor_files import Specs
 from distgroups.checkpoint.saving.file_writer import FileWriter
 from distgroups.checkpoint.saving.files import FilePlan, pack_files
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
@@ -17,56 +15,47 @@ from distgroups.checkpoint.split.totals import Total
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.storage.progress import Progress
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.digests import digest_of, require_digests
 from distgroups.checkpoint.stored.files import reading
+from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.checksum import LATEST, scan
 from distgroups.sharding.pieces import Piece
 
 
-class Conversion(NamedTuple):
-    """What is to be written."""
-
-    kind: str  # of the source, for messages
-    description: Description
-    saved_digests: Mapping[str, str]  # those that must come out, if the source has any
-    weights: Mapping[str, StoredTensor]
-    state: Mapping[str, StoredTensor]
-    files: Mapping[str, FileLocation | bytes]
-    left_out: list[str]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.spec.nbytes for tensor in [*self.weights.values(), *self.state.values()])
-
-
-def write(conversion: Conversion, storage: Storage, max_file_bytes: int) -> None:
+def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None:
     """The source is read once. As in a save, nothing is switched before all of it has read back as it was written."""
-    side_files = dict(conversion.files)
+    manifest = checkpoint.manifest
+    assert manifest is not None
+    side_files = dict(checkpoint.side_files)
+    if TRAINER_STATE in side_files and manifest.optimizer is not None:
+        side_files |= placeholder_files()
     configs = {name: _text_of(side_files.pop(name)) for name in CONFIG_FILES if name in side_files}
-    weights, state = _specs(conversion.weights), _specs(conversion.state)
+    weights, state = checkpoint.weights, checkpoint.optimizer_state or Source("", {})
     plan = FilePlan(
-        weights=weights,
-        weight_files=pack_files(weights, max_file_bytes) or [{}],
-        optimizer_tensors=state,
-        optimizer_files=pack_files(state, max_file_bytes),
-        configs={} if conversion.description.trainable_only else configs,  # or from_pretrained would fill in the rest
+        weights=weights.specs,
+        weight_files=pack_files(weights.specs, max_file_bytes) or [{}],
+        optimizer_tensors=state.specs,
+        optimizer_files=pack_files(state.specs, max_file_bytes),
+        configs={} if manifest.trainable_only else configs,  # or from_pretrained would fill in the rest
     )
-    tensors = {**conversion.weights, **conversion.state}
-    progress = Progress(f"writing {storage.path()}", conversion.nbytes, shown=True, whose="")
+    tensors = {**weights.tensors, **state.tensors}
+    progress = Progress(f"writing {storage.path()}", checkpoint.nbytes, shown=True, whose="")
     with staged_save(storage, plan, None, Ranks.alone("convert")) as staged, failing_untouched(storage):
         keys = [key for file in staged.files for key in file.layout.header.starts]
         with FileWriter(storage, staged.files, progress) as writer:
             totals = {key: _write_tensor(tensors[key], writer) for key in keys}
-        saved = {key: conversion.saved_digests.get(key) for key in keys}
+        saved_digests = manifest.digests | manifest.optimizer_digests
+        saved = {key: saved_digests.get(key) for key in keys}
         require_digests({key: total.digest for key, total in totals.items()}, saved, "the source")
         nan_keys = [key for key, total in totals.items() if total.has_nan]
         if nan_keys:
             warn(f"{name_list(nan_keys)} hold NaN, and are converted as they are.")
         for name, source in side_files.items():
             _copy_file(source, storage, staged_file(staged.save_id, name))
-        staged.commit(conversion.description, totals, side_files=list(side_files))
+        staged.commit(manifest, totals, side_files=list(side_files))
 
 
 def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
@@ -78,10 +67,6 @@ def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
     scans = scan(written())
     digest = digest_of(sum(one.checksum for one in scans), tensor.spec, LATEST)
     return Total(digest, any(one.has_nan for one in scans), any(one.has_inf for one in scans))
-
-
-def _specs(tensors: Mapping[str, StoredTensor]) -> Specs:
-    return {key: tensor.spec for key, tensor in tensors.items()}
 
 
 def _text_of(source: FileLocation | bytes) -> str:

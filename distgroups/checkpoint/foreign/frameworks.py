@@ -22,6 +22,7 @@ from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import read_groups
 from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.names import CONFIG_FILES
+from distgroups.checkpoint.format.saved_folder import current_save_id
 from distgroups.checkpoint.huggingface import pretrained
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
@@ -65,26 +66,47 @@ class OtherFiles(NamedTuple):
     left_out: list[str]
 
 
+class Survey(NamedTuple):
+    """The names of what a folder holds, as far as accelerate or Trainer may have written it."""
+
+    tag: Storage | None  # DeepSpeed's save, which holds the model and the optimizer
+    models: dict[str, str]  # by `--key`
+    optimizers: dict[str, str]  # by `--optimizer-key`
+    schedulers: list[str]
+    is_trainers: bool
+
+    @classmethod
+    def of(cls, folder: Storage) -> Survey:
+        files = list(folder.list_files())
+        present = files + folder.list_folders()
+        return cls(
+            tag=_deepspeed_tag(folder),
+            models=next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), {}),
+            optimizers=_by_key(present, _OPTIMIZER),
+            schedulers=list(filter(_SCHEDULER.fullmatch, present)),
+            is_trainers=TRAINER_STATE in files,
+        )
+
+
+def our_save_in(folder: Storage) -> Storage | None:
+    candidates = [folder.subfolder(BESIDE), folder] if folder.is_folder() else []
+    return next((one for one in candidates if one.is_folder() and current_save_id(one) is not None), None)
+
+
 def read_contents(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Contents | None:
     """None if the folder has no model of theirs. `open_files` gets what must be closed afterwards."""
-    files = list(folder.list_files())
-    present = files + folder.list_folders()
-    is_trainers = TRAINER_STATE in files
-    tag = deepspeed_tag(folder)
+    tag, models, optimizers, schedulers, is_trainers = Survey.of(folder)
     positions = Positions(request, is_trainers, drops_empty_groups=tag is not None)
-    schedulers = list(filter(_SCHEDULER.fullmatch, present))
     if tag is not None:
         request.refuse_key(folder.path())
         contents = deepspeed.read_contents(tag, request, positions)
         if contents.scheduler_steps:
             schedulers = []
     else:
-        _refuse_files_by_rank(folder, files)
-        models = next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), None)
-        if models is None:
+        _refuse_files_by_rank(folder)
+        if not models:
             return None
         key = _choose_model(folder, list(models), request.key)
-        optimizers = _by_key(present, _OPTIMIZER)
         contents = Contents("Trainer" if is_trainers else "accelerate" if optimizers else "a model")
         contents.weights = _read_weights(folder, models.pop(key), request, open_files)
         contents.left_out += models.values()
@@ -108,7 +130,7 @@ def read_contents(folder: Storage, request: Request, open_files: contextlib.Exit
     return contents
 
 
-def deepspeed_tag(folder: Storage) -> Storage | None:
+def _deepspeed_tag(folder: Storage) -> Storage | None:
     """The folder of the save that DeepSpeed would load from this one."""
     if _is_tag(folder):
         return folder
@@ -160,8 +182,8 @@ def _choose_model(folder: Storage, keys: list[str], key: str | None) -> str:
     return key
 
 
-def _refuse_files_by_rank(folder: Storage, files: Iterable[str]) -> None:
-    by_rank = list(filter(_BY_RANK.fullmatch, files))
+def _refuse_files_by_rank(folder: Storage) -> None:
+    by_rank = list(filter(_BY_RANK.fullmatch, folder.list_files()))
     if by_rank:
         raise CheckpointError(
             f"{folder.path()} has one pickle of live shards for each rank ({listing(by_rank, 2)}), which only those "

@@ -97,13 +97,14 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         converted_from=contents.kind,
         entries=entries,
     )
-    checkpoint = Checkpoint.of(Source(title, weights))
-    checkpoint.manifest = manifest
-    checkpoint.optimizer_state = Source(title, state_tensors)
-    checkpoint.written_by = contents.kind
-    checkpoint.side_files = contents.files
-    checkpoint.unread = [*contents.left_out, *sorted(f"the option {one}" for one in unread_options), *unreadable]
-    return checkpoint
+    return Checkpoint(
+        weights=Source(title, weights),
+        manifest=manifest,
+        optimizer_state=Source(title, state_tensors),
+        written_by=contents.kind,
+        side_files=contents.files,
+        unread=[*contents.left_out, *sorted(f"the option {one}" for one in unread_options), *unreadable],
+    )
 
 
 def _with_adapter_names(state_dict: Mapping[str, Any], contents: Contents) -> dict[str, Any]:

@@ -16,15 +16,13 @@ from distgroups.checkpoint.storage.locations import Location, file_at, storage_a
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 
 
-def open_foreign(path: Location, request: Request) -> Checkpoint:
+def open_foreign(path: Location, request: Request, open_files: contextlib.ExitStack) -> Checkpoint:
     """Its tensors stay in their files. Every rank that opens it finds the same."""
     origin = storage_at(path)
     if request.model is not None and request.catalog is None:
         request = request._replace(catalog=Catalog.of(request.model))
-    with contextlib.ExitStack() as open_files, explained("read", origin):
-        checkpoint = name_contents(_read(path, request, open_files), request, origin.path())
-        checkpoint.enter_context(open_files.pop_all())
-    return checkpoint
+    with explained("read", origin):
+        return name_contents(_read(path, request, open_files), request, origin.path())
 
 
 def _read(path: Location, request: Request, open_files: contextlib.ExitStack) -> Contents:

@@ -216,11 +216,9 @@ class Description(Record):
     is_joined: bool = False  # whether ranks held different experts or stages, so that none had the whole catalog
     # From version 3.
     adapter_scaling: dict[str, dict[str, Any]] = {}  # by the name of each of PEFT's adapters
-    own_keys: list[str] = []  # the parameters and optimizer tensors of which each rank has stored its own
-
-    def described(self) -> dict[str, Any]:
-        """These fields, for a new manifest."""
-        return {name: getattr(self, name) for name in Description.model_fields}
+    own_keys: list[
+        str
+    ] = []  # the parameters, optimizer tensors and sharded buffers of which each rank has stored its own
 
     @pydantic.field_validator("extra")
     @classmethod

@@ -40,5 +40,5 @@ def update(
         keys = tensors.keys() if isinstance(tensors, Mapping) else ()
         destination = Destination.of(Job(catalog, model), layout, ranks, keys)
         source = Source.given(tensors, targets=[weight.piece.data for weight in destination.state.weights.values()])
-        plan = plan_weights(destination, Checkpoint.of(source), strict, ranks)
+        plan = plan_weights(destination, Checkpoint(source), strict, ranks)
     return apply_load(check_plan(plan, True, ranks), ranks)

@@ -134,12 +134,13 @@ def renaming_tilings(checkpoint: Checkpoint, keys: Mapping[str, str]) -> dict[st
 
 
 def _renamed(checkpoint: Checkpoint, catalog: Catalog, keys: Mapping[str, str], trainable: Iterable[str]) -> Checkpoint:
-    renamed = Checkpoint.of(checkpoint.weights.retiled(renaming_tilings(checkpoint, keys)))
-    renamed.is_adapter = True
-    renamed.adapter_config = checkpoint.adapter_config
     wanted = {*keys.values(), *trainable}
-    renamed.left_out = frozenset(item.name for item in _saved_items(catalog) if wanted.isdisjoint(item.aliases))
-    return renamed
+    return Checkpoint(
+        weights=checkpoint.weights.retiled(renaming_tilings(checkpoint, keys)),
+        is_adapter=True,
+        adapter_config=checkpoint.adapter_config,
+        left_out=frozenset(item.name for item in _saved_items(catalog) if wanted.isdisjoint(item.aliases)),
+    )
 
 
 def require_same_scaling(checkpoint: Checkpoint, live: LiveModel) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from distgroups.backends import LiveModel
 from distgroups.backends.libraries import peft_internals, transformers_internals
@@ -22,7 +23,7 @@ def as_model_has_it(
     if manifest is not None and manifest.converted_from is not None and manifest.trainable_only:
         # The source did not list what it left out, so the model has to say.
         frozen = [entry.name for entry in catalog if not entry.trainable]
-        checkpoint.left_out = frozenset([*frozen, *(buffer.name for buffer in catalog.buffers)])
+        checkpoint = replace(checkpoint, left_out=frozenset([*frozen, *(buffer.name for buffer in catalog.buffers)]))
     has_models_names = manifest is not None and (manifest.converted_from is None or manifest.optimizer is not None)
     if has_models_names or _is_plain_update(checkpoint, catalog):
         return checkpoint
@@ -34,7 +35,7 @@ def as_model_has_it(
     if is_whole_model and peft_internals.is_peft_model(live):
         return peft_format.as_active_adapter(checkpoint, catalog, live)
     tilings = original_format.plan_reading(catalog, live, checkpoint.weights, transformers_internals.base_prefix(live))
-    return Checkpoint.of(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
+    return Checkpoint(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
 
 
 def _is_plain_update(checkpoint: Checkpoint, catalog: Catalog) -> bool:
@@ -55,7 +56,7 @@ def as_other_has_it(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
         shapes = {key: spec.shape for key, spec in checkpoint.weights.specs.items()}
         saved = restore_tilings(other.manifest.tilings)
         tilings = {name: tiling for name, tiling in saved.items() if tiling.source_shapes.items() <= shapes.items()}
-    return Checkpoint.of(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
+    return Checkpoint(checkpoint.weights.retiled(tilings)) if tilings else checkpoint
 
 
 def misfit_remedy(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from distgroups.checkpoint.loading.plan import LoadPlan, ReadItem
+from distgroups.checkpoint.split.global_view import in_rank_order
 from distgroups.checkpoint.stored.digests import StoredRegion
 from distgroups.checkpoint.stored.source import Source
 from distgroups.ranks.collectives import Ranks
@@ -30,8 +31,10 @@ def join_plans(plan: LoadPlan, arguments: Any, ranks: Ranks) -> LoadPlan:
     }
     shares = view.collect(own, ranks)
     joined = {field: [item for share in shares for item in share[field]] for field in own}
+    lost_copies = ranks.reduce(plan.lost_copies, in_rank_order) if checkpoint.rank_count > 1 else [plan.lost_copies]
     plan = replace(
         plan,
+        lost_copies=next(iter(lost_copies), None),
         weight_reads=_all_reads(
             joined["weights"], plan.weight_reads, checkpoint.weights, checkpoint.saved_digests, ranks
         ),

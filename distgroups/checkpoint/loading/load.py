@@ -265,6 +265,8 @@ def _warn_of_surprises(plan: LoadPlan, result: LoadResult, ignored_values: list[
             f"{name_list(ignored_values)}. "
             "If their modules need them, they must read them in set_extra_state or _load_from_state_dict."
         )
+    if plan.lost_copies is not None:
+        warn(f"In {plan.checkpoint.title}, {plan.lost_copies}. All get the lowest rank's.")
     left_as_they_were = module_values.missing_beside(plan.values, plan.match.keys)
     if left_as_they_were:
         warn(f"{plan.checkpoint.title} lacks {name_list(left_as_they_were)}, so they stay as they were.")

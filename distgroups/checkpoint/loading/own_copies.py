@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from distgroups.base.errors import warn
 from distgroups.base.text import name_list
 from distgroups.checkpoint.loading.module_values import with_own_values
 from distgroups.checkpoint.loading.plan import BufferReplacement, CopyItem, LoadPlan
@@ -16,7 +15,12 @@ from distgroups.sharding.pieces import Piece
 
 
 def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
-    _warn_of_other_count(plan, ranks)
+    manifest, saved_count = plan.checkpoint.manifest, plan.checkpoint.rank_count
+    if manifest is not None and (manifest.own_keys or manifest.own_files) and saved_count != ranks.size:
+        lost = name_list(manifest.own_keys) or "buffers or extra state"
+        return replace(
+            plan, lost_copies=f"each of the {saved_count} ranks had its own {lost}, and now there are {ranks.size}"
+        )
     own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
     if not own:
         return plan
@@ -44,26 +48,11 @@ def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
             if stored is not None:
                 copies += [CopyItem(stored.source, key, Piece.whole(target.data)) for target in targets[name]]
     if unplaced:
-        warn(
-            f"Rank {ranks.rank} had its own {name_list(unplaced)} in {plan.checkpoint.title}, but they are wrapped in "
-            "another way now. It gets the lowest rank's."
+        plan = replace(
+            plan, lost_copies=f"ranks had their own {name_list(unplaced)}, which are now wrapped in another way"
         )
     own_values = {
         key: own[key] for key in own if key.partition("/")[0] not in stored_names or key in plan.values.places
     }
     values = with_own_values(plan.values, own_values, state, view)
     return replace(plan, copies=copies, replacements=replacements, values=values, own_state=own_state)
-
-
-def _warn_of_other_count(plan: LoadPlan, ranks: Ranks) -> None:
-    manifest, saved_count = plan.checkpoint.manifest, plan.checkpoint.rank_count
-    if (
-        manifest is not None
-        and (manifest.own_keys or manifest.own_files)
-        and saved_count != ranks.size
-        and ranks.is_first
-    ):
-        warn(
-            f"{plan.checkpoint.title} was saved by {saved_count} ranks, each with its own "
-            f"{name_list(manifest.own_keys) or 'buffers or extra state'}. On {ranks.size}, all get the lowest rank's."
-        )

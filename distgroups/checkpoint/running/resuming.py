@@ -180,6 +180,8 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
             if with_state:
                 dropped.append(f"the optimizer's of {name_list(with_state)}: add them to it before you resume")
         for its_plan in self._plans.values():
+            if its_plan.lost_copies is not None:
+                dropped.append(f"{its_plan.lost_copies}: resume on as many ranks, wrapped as before")
             if its_plan.unexpected:
                 dropped.append(f"{name_list(its_plan.unexpected)}: the model has no such names")
         return self._ranks.reduce(dropped, _on_all_ranks)

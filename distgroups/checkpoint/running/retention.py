@@ -73,16 +73,19 @@ class Retention:
         return next((list(copies) for _, copies in itertools.groupby(in_line, key=lambda one: one.step)), [])
 
     def before_save(self, disk: Disk, ranks: Ranks) -> None:
-        """Collective. Delete what a killed or failed save did not get to, since the new one may need the room."""
+        """Delete what a killed or failed save did not get to, since the new one may need the room.
+
+        Collective, and another collective must follow.
+        """
         with ranks.fail_at_next_collective(long_running=True), explained("save to", self.root):
             if ranks.is_first:
                 self.claim.take()
-        is_tidy = ranks.broadcast(self._is_tidy)
-        if not disk.is_shared_by_all:  # second, since a job that was taken over may be wrong about its disks
+        if not disk.is_shared_by_all:
+            ranks.barrier()  # the others come second, since a job that was taken over may be wrong about its disks
             with ranks.fail_together(long_running=True), explained("save to", self.root):
                 if ranks.rank == disk.first_rank:
                     self.claim.take()
-        if not is_tidy:
+        if not (self._is_tidy and disk.is_shared_by_all):
             self._tidy(disk, ranks)
         self._is_tidy = False
 
@@ -94,6 +97,7 @@ class Retention:
         self._last = new.name
         self._is_tidy = True
         self._tidy(disk, ranks)
+        ranks.barrier()
 
     def discard(self, failed: StepFolder) -> None:
         """Delete this job's own failed save. If that looks whole, a job that has taken over may be resting on it."""
@@ -113,7 +117,7 @@ class Retention:
                 if ranks.rank == disk.first_rank and not ranks.is_first:
                     leftovers = self._leftovers(steps.step_folders(self.root))
                     self._delete_all(leftovers + [StepFolder.in_run(self.root, name) for name in outdated_names])
-        with ranks.fail_together(long_running=True), self._failure_as_note():
+        with ranks.fail_at_next_collective(long_running=True), self._failure_as_note():
             if ranks.is_first:
                 self._delete_all(outdated)
 

@@ -16,7 +16,7 @@ from distgroups.checkpoint.running.joining import JoinedStep, join_parts
 from distgroups.checkpoint.running.read_back import read_back
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.snapshot import Snapshot
-from distgroups.checkpoint.saving.description import make_description
+from distgroups.checkpoint.saving.description import make_description, make_manifest
 from distgroups.checkpoint.saving.own_copies import differing, write_rank_file
 from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.storage.locations import FileLocation
@@ -51,8 +51,8 @@ class Writer:
         self.folder = StepFolder.in_run(self._root, self._name)
 
     def write(self) -> None:
-        self._retention.before_save(self._snapshot.disk, self._ranks)
         try:
+            self._retention.before_save(self._snapshot.disk, self._ranks)
             self._write()
             if self._retention.keep == 1:  # there will be no other to fall back on
                 self._read_back()
@@ -173,18 +173,14 @@ class Writer:
     ) -> Manifest:
         """Of one model, as `save` would write it but for the files."""
         model = self._snapshot.part.models[prefix]
-        agreement = model.agreement
-        weights = {key: joined.totals[prefix + key] for key in agreement.weights}
-        state = {key: joined.totals[OPTIMIZER + key] for key in agreement.optimizer_tensors}
-        return Manifest(
-            **make_description(agreement, joined.records[prefix], model.own_keys, extra).described(),
+        return make_manifest(
+            make_description(model.agreement, joined.records[prefix], model.own_keys, extra),
+            weights={key: joined.totals[prefix + key] for key in model.agreement.weights},
+            state={key: joined.totals[OPTIMIZER + key] for key in model.agreement.optimizer_tensors},
             id=self._snapshot.save_id,
             files=[],
-            configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},
-            digests={key: total.digest for key, total in weights.items()},
             optimizer_files=[],
-            optimizer_digests={key: total.digest for key, total in state.items()},
-            nan_keys=[key for key, total in (weights | state).items() if total.has_nan],
+            configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},
         )
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:

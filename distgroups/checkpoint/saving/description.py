@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from distgroups.backends.libraries import transformers_internals
-from distgroups.checkpoint.format.manifest import FORMAT_VERSION, Description, SavedOptimizer
+from distgroups.checkpoint.format.manifest import FORMAT_VERSION, Description, Manifest, SavedOptimizer
 from distgroups.checkpoint.split.agreement import Agreement, WholeState
+from distgroups.checkpoint.split.totals import Total
 from distgroups.checkpoint.state.inventory import Records
 
 
@@ -34,6 +35,19 @@ def make_description(
         entries_left_out=records.left_out,
         adapter_scaling=records.adapter_scaling,
         own_keys=own_keys,
+    )
+
+
+def make_manifest(
+    description: Description, weights: Mapping[str, Total], state: Mapping[str, Total], **of_files: Any
+) -> Manifest:
+    """`weights` and `state` have the totals of the tensors. `of_files` are the fields that say where those are."""
+    return Manifest(
+        **{name: getattr(description, name) for name in Description.model_fields},
+        digests={key: total.digest for key, total in weights.items()},
+        optimizer_digests={key: total.digest for key, total in state.items()},
+        nan_keys=[key for key, total in {**weights, **state}.items() if total.has_nan],
+        **of_files,
     )
 
 

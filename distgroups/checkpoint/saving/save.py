@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +28,7 @@ from distgroups.checkpoint.split.totals import Total
 from distgroups.checkpoint.state.job import Job, describe
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation, storage_at
-from distgroups.checkpoint.stored.own_files import open_own_file
+from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.planning import Plan
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.layout import Layout, resolve_layout
@@ -114,7 +115,8 @@ def _write_own_files(
             name = f"{names.save_folder(save_id)}/{rank_file(ranks.members.index(ranks.rank))}"
             location = FileLocation(storage, name)
             own_sha256 = write_rank_file(location, save_id, {}, copies, {}, digests).own_sha256
-            with open_own_file(location, own_sha256) as written:
+            with contextlib.ExitStack() as open_files:
+                written = OwnFile.open(location, own_sha256, open_files)
                 written.check(written.record.digests)
     return ranks.reduce(own_sha256, _by_rank_if_any)
 

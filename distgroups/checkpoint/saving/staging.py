@@ -13,6 +13,7 @@ from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.manifest import Description, Manifest
 from distgroups.checkpoint.format.tensor_files import Specs, lay_out
 from distgroups.checkpoint.format.tilings import record_tiling
+from distgroups.checkpoint.saving.description import make_manifest
 from distgroups.checkpoint.saving.file_writer import PlannedFile
 from distgroups.checkpoint.saving.files import FilePlan, index_text
 from distgroups.checkpoint.saving.replacing import ClaimedNames, Replacement
@@ -154,15 +155,14 @@ class StagedSave:
         self, description: Description, totals: Mapping[str, Total], own_files: Sequence[str | None]
     ) -> Manifest:
         plan, claimed = self._plan, self._claimed
-        return Manifest(
-            **description.described(),
+        return make_manifest(
+            description,
+            weights={key: totals[key] for key in plan.weights},
+            state={key: totals[key] for key in plan.optimizer_tensors},
             id=self.save_id,
             files=claimed.weight_names,
             configs=claimed.configs,
-            digests={key: totals[key].digest for key in plan.weights},
             optimizer_files=self._optimizer_names,
-            optimizer_digests={key: totals[key].digest for key in plan.optimizer_tensors},
-            nan_keys=[key for key, total in totals.items() if total.has_nan],
             tilings={name: record_tiling(tiling) for name, tiling in plan.tilings.items()},
             adapter_names={} if plan.adapter is None else plan.adapter.names,
             adapter_config=claimed.adapter_config,

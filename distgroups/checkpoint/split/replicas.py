@@ -89,8 +89,9 @@ def compare_replicas(
         )
     counted_apart = differing_copies(replicated.numbers, ranks)
     own_keys = differing_copies(copies(replicated.unguarded), ranks)
-    if counted_apart or own_keys:
-        _warn_or_refuse(_parameter_names(own_keys, whole), counted_apart, view, title, ranks)
+    own_parameters = [name for name in _parameter_names(own_keys, whole) if name in view.whole]
+    if counted_apart or own_parameters:
+        _warn_or_refuse(own_parameters, counted_apart, view, title, ranks)
     return Comparison(bool(drifted), own_keys)
 
 

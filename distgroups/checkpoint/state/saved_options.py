@@ -23,8 +23,8 @@ RATE_OPTIONS = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
 
 def describe_options(param_group: Mapping[str, Any]) -> dict[str, Any]:
     """The fields `options` and `exact_options` of a `SavedGroup`."""
-    exact = {}
-    for option, value in _data_in(param_group).items():
+    data, exact = _data_in(param_group), {}
+    for option, value in data.items():
         try:
             if not (isinstance(option, str) and _is_frozen(value)):
                 exact[option] = _encode(option, value)
@@ -33,15 +33,19 @@ def describe_options(param_group: Mapping[str, Any]) -> dict[str, Any]:
                 f"A group's {option!r} cannot be saved: {error}. Keep it outside the optimizer's groups, or leave out "
                 "optimizer= and store its state_dict() on each rank yourself."
             ) from error
-    return {"options": plain_options(param_group), "exact_options": exact}
+    return {"options": _as_plain(data), "exact_options": exact}
 
 
 def plain_options(param_group: Mapping[str, Any]) -> dict[str, Any]:
     """What is neither numbers nor text, such as a dtype, is given as its text."""
+    return _as_plain(_data_in(param_group))
+
+
+def _as_plain(options: Mapping[str, Any]) -> dict[str, Any]:
     plain = {}
-    for option, value in _data_in(param_group).items():
+    for option, value in options.items():
         try:
-            plain[option] = freeze(as_numbers(value))
+            plain[option] = value if type(value) in values.PLAIN_TYPES else freeze(as_numbers(value))
         except TypeError:
             plain[option] = str(value)
     return plain
@@ -53,6 +57,8 @@ def _data_in(param_group: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_part_of_job(value: Any) -> bool:
     """Code, and references to the running job. The script that resumes makes its own."""
+    if type(value) in values.PLAIN_TYPES:
+        return False
     handles = (nn.Parameter, dist.ProcessGroup, DeviceMesh)
     return any(callable(leaf) or isinstance(leaf, handles) for _, leaf in leaves(value))
 

@@ -6,7 +6,8 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,7 +20,7 @@ from distgroups.checkpoint.format.saved_folder import current_save_id, read_mani
 from distgroups.checkpoint.format.tilings import restore_tilings
 from distgroups.checkpoint.storage.interface import Storage, explained
 from distgroups.checkpoint.storage.locations import FileLocation, Location, file_at, storage_at
-from distgroups.checkpoint.stored.own_files import StoredValue, open_own_file
+from distgroups.checkpoint.stored.own_files import OwnFile, StoredValue
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.steps import running_checkpoint_at
@@ -28,66 +29,59 @@ from distgroups.sharding.checksum import ALGORITHMS, LATEST, Algorithm
 Paths = Location | Sequence[Location]
 
 
-class Checkpoint(contextlib.ExitStack):
-    """Weights, and the manifest if distgroups saved them. Use it in a `with` block, which closes its files.
-
-    All the files of a `save` are opened at the start, so it stays whole while another job replaces it.
-    """
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights, and the manifest if distgroups saved them or could have. It can be read while its files are open."""
 
     weights: Source
     manifest: Manifest | None = None
     optimizer_state: Source | None = None
+    # How many ranks may have copies of their own, and how to read those of one, by its number.
+    rank_count: int = 0
+    read_copies: Callable[[int], dict[str, StoredValue]] = lambda number: {}
     is_adapter: bool = False  # whether the weights are PEFT's file
     adapter_config: Mapping[str, Any] | None = None
     left_out: frozenset[str] = frozenset()  # the model's names that such a file is not meant to hold
     # What `convert` needs besides.
     written_by: str = "distgroups"  # for messages
-    side_files: Mapping[str, FileLocation | bytes] = {}  # such as a config or a tokenizer, by name
+    side_files: Mapping[str, FileLocation | bytes] = field(default_factory=dict)  # such as a tokenizer, by name
     unread: Sequence[str] = ()  # what else the source holds
 
-    # Each rank's own copies: how many ranks may have some, and how to read those of one, by its number.
-    rank_count = 0
-    _read_copies: Callable[[int], dict[str, StoredValue]]
+    @staticmethod
+    @contextlib.contextmanager
+    def open(path: Paths, with_optimizer: bool = False) -> Iterator[Checkpoint]:
+        """Open a folder, an index, a file, a list of files, or a run's newest step. No tensor is read.
 
-    @classmethod
-    def open(cls, path: Paths, with_optimizer: bool = False) -> Checkpoint:
-        """Open a folder, an index, a file, a list of files, or a run's newest step. No tensor is read."""
+        All the files of a `save` are opened at the start, so it stays whole while another job replaces it.
+        """
         is_several = isinstance(path, Iterable) and not isinstance(path, str)
         paths: list[Any] = list(path) if is_several else [path]  # type: ignore[arg-type]
         if not paths:
             raise CheckpointError("The list of checkpoint files is empty.")
-        last_seen: list[str | None] = []
-        while True:
-            checkpoint = cls()
-            try:
-                with explained("read", storage_at(paths[0])):
-                    checkpoint._open(paths, with_optimizer)
-                return checkpoint
-            except CheckpointError:
-                checkpoint.close()
-                # It may have been replaced just then. If it is the same one as at the last try, it is faulty.
-                save_id = _current_save_at(paths[0])
-                if save_id in last_seen:
-                    raise
-                last_seen = [save_id]
-
-    @classmethod
-    def of(cls, weights: Source) -> Checkpoint:
-        """One that is nothing but these tensors."""
-        checkpoint = cls()
-        checkpoint.weights = weights
-        return checkpoint
+        with contextlib.ExitStack() as open_files:
+            yield _open_while_replaced(paths, with_optimizer, open_files)
 
     @classmethod
     def of_run(cls, files: RankFiles, other_model: str | None = None) -> Checkpoint:
-        """A running checkpoint's model and optimizer, or a further model in it. The caller closes `files`."""
-        checkpoint = cls()
-        checkpoint._read_from_run(files, other_model)
-        return checkpoint
+        """A running checkpoint's model and optimizer, or a further model in it."""
+        prefix = run_manifest.WEIGHTS if other_model is None else run_manifest.model_prefix(other_model)
+        manifest = files.manifest.model if other_model is None else files.manifest.other_models[other_model]
+        return cls(
+            weights=_listed(files.source(prefix), manifest.digests),
+            manifest=manifest,
+            optimizer_state=None if manifest.optimizer is None else files.source(run_manifest.OPTIMIZER),
+            rank_count=len(files.manifest.files),
+            read_copies=lambda number: files.own_file(number).copies(prefix),
+        )
 
     @property
     def title(self) -> str:
         return self.weights.title
+
+    @property
+    def nbytes(self) -> int:
+        sources = [self.weights] if self.optimizer_state is None else [self.weights, self.optimizer_state]
+        return sum(spec.nbytes for source in sources for spec in source.specs.values())
 
     @property
     def saved_digests(self) -> Mapping[str, str]:
@@ -126,90 +120,94 @@ class Checkpoint(contextlib.ExitStack):
 
     def own_copies(self, number: int, of_ranks: int) -> dict[str, StoredValue]:
         """What that rank had in place of the lowest rank's, by name. They mean nothing on another number of ranks."""
-        return self._read_copies(number) if of_ranks == self.rank_count and number > 0 else {}
+        return self.read_copies(number) if of_ranks == self.rank_count and number > 0 else {}
 
-    def _read_from_run(self, files: RankFiles, other_model: str | None = None) -> None:
-        prefix = run_manifest.WEIGHTS if other_model is None else run_manifest.model_prefix(other_model)
-        self.manifest = files.manifest.model if other_model is None else files.manifest.other_models[other_model]
-        self.weights = files.source(prefix)
-        self.rank_count = len(files.manifest.files)
-        self._read_copies = lambda number: files.own_file(number).copies(prefix)
-        _require_listed(self.weights, self.manifest.digests, complete=True)
-        if self.manifest.optimizer is not None:
-            self.optimizer_state = files.source(run_manifest.OPTIMIZER)
 
-    def _open(self, paths: Sequence[Any], with_optimizer: bool) -> None:
-        running = running_checkpoint_at(storage_at(paths[0])) if len(paths) == 1 else None
-        if running is not None:
-            self._read_from_run(self.enter_context(RankFiles(running)))
-            return
-        main = _main_file_of(paths[0]) if len(paths) == 1 else None
-        if main is None:
-            files = self._open_files(file_at(one) for one in paths)
-        elif main.name.endswith(".json"):
-            files = self._open_indexed(main)
-        else:
-            files = self._open_files([main])
-        self.weights = Source.of_files(listing([os.fspath(one) for one in paths], 2), files)
-        if not files:
-            return
-        storage = (main or files[0].location).storage
-        if [file.location.name for file in files] == [names.ADAPTER_WEIGHTS]:  # no manifest lists its keys
-            self.is_adapter = True
-            self.adapter_config = _read_adapter_config(storage)
-            return
-        self.manifest = self._read_manifest(storage, {file.header.save_id for file in files}, main is not None)
-        if self.manifest is None:
-            return
-        self.rank_count = len(self.manifest.own_files)
-        self._read_copies = functools.partial(self._read_own_file, storage, self.manifest)
-        if self.manifest.tilings:
-            self.weights = self.weights.retiled(restore_tilings(self.manifest.tilings))
-        _require_listed(self.weights, self.manifest.digests, complete=main is not None)
-        if with_optimizer and self.manifest.optimizer is not None:
-            folder = names.save_folder(self.manifest.id)
-            locations = [file_inside(storage, f"{folder}/{name}") for name in self.manifest.optimizer_files]
-            self.optimizer_state = Source.of_files(self.title, self._open_files(locations))
-            _require_listed(self.optimizer_state, self.manifest.optimizer_digests, complete=True)
+def _open_while_replaced(paths: Sequence[Any], with_optimizer: bool, open_files: contextlib.ExitStack) -> Checkpoint:
+    """One that cannot be opened may have been replaced just then. If it is the same at the next try, it is faulty."""
+    tried: list[str | None] = []
+    while True:
+        try:
+            with explained("read", storage_at(paths[0])):
+                return _open(paths, with_optimizer, open_files)
+        except CheckpointError:
+            open_files.close()
+            save_id = _current_save_at(paths[0])
+            if save_id in tried:
+                raise
+            tried = [save_id]
 
-    def _read_own_file(self, storage: Storage, manifest: Manifest, number: int) -> dict[str, StoredValue]:
-        sha256 = manifest.own_files[number]
-        if sha256 is None:
-            return {}
-        location = FileLocation(storage, f"{names.save_folder(manifest.id)}/{run_manifest.rank_file(number)}")
-        return self.enter_context(open_own_file(location, sha256)).copies(run_manifest.WEIGHTS)
 
-    def _open_files(self, locations: Iterable[FileLocation]) -> list[TensorFile]:
-        files = []
-        for location in locations:
-            files.append(TensorFile.open(location))
-            self.callback(files[-1].file.close)
-        return files
+def _open(paths: Sequence[Any], with_optimizer: bool, open_files: contextlib.ExitStack) -> Checkpoint:
+    running = running_checkpoint_at(storage_at(paths[0])) if len(paths) == 1 else None
+    if running is not None:
+        return Checkpoint.of_run(open_files.enter_context(RankFiles(running)))
+    main = _main_file_of(paths[0]) if len(paths) == 1 else None
+    if main is not None and main.name.endswith(".json"):
+        files = _open_indexed(main, open_files)
+    else:
+        files = [TensorFile.open(one, open_files) for one in (map(file_at, paths) if main is None else [main])]
+    weights = Source.of_files(listing([os.fspath(one) for one in paths], 2), files)
+    if not files:
+        return Checkpoint(weights)
+    storage = (main or files[0].location).storage
+    if [file.location.name for file in files] == [names.ADAPTER_WEIGHTS]:  # no manifest lists its keys
+        return Checkpoint(weights, is_adapter=True, adapter_config=_read_adapter_config(storage))
+    manifest = _read_manifest(storage, {file.header.save_id for file in files}, weights.title, main is not None)
+    if manifest is None:
+        return Checkpoint(weights)
 
-    def _open_indexed(self, index: FileLocation) -> list[TensorFile]:
-        weight_map = _read_weight_map(index)
-        files = self._open_files(dict.fromkeys(weight_map.values()))
-        held = {key for file in files for key in file.header.specs}
-        lost = [key for key in weight_map if key not in held]
-        if lost:
-            raise CheckpointError(f"{index.path} lists {name_list(lost)}, which its files do not hold. Copy it again.")
-        return files
+    if manifest.tilings:
+        weights = weights.retiled(restore_tilings(manifest.tilings))
+    folder = storage.subfolder(names.save_folder(manifest.id))
+    optimizer_state = None
+    if with_optimizer and manifest.optimizer is not None:
+        files = [TensorFile.open(file_inside(folder, name), open_files) for name in manifest.optimizer_files]
+        optimizer_state = _listed(Source.of_files(weights.title, files), manifest.optimizer_digests)
+    return Checkpoint(
+        weights=_listed(weights, manifest.digests, is_complete=main is not None),
+        manifest=manifest,
+        optimizer_state=optimizer_state,
+        rank_count=len(manifest.own_files),
+        read_copies=functools.partial(_read_copies, folder, manifest.own_files, open_files),
+    )
 
-    def _read_manifest(self, storage: Storage, save_ids: set[str | None], is_whole: bool) -> Manifest | None:
-        """A folder or an index must be one whole save. Files that the user names need no manifest."""
-        if len(save_ids) > 1 and is_whole:
-            raise CheckpointError(f"{self.title} mixes the files of different saves. Copy one whole checkpoint again.")
-        save_id = save_ids.pop()
-        if save_ids or save_id is None:
-            return None
-        if is_whole:
-            return read_manifest(storage, save_id)
-        if storage.exists(names.save_folder(save_id)):
-            try:
-                return read_manifest(storage, save_id)
-            except CheckpointError:
-                warn(f"The manifest of {self.title} cannot be read, so the weights are not compared with its digests.")
+
+def _read_copies(
+    folder: Storage, hashes: Sequence[str | None], open_files: contextlib.ExitStack, number: int
+) -> dict[str, StoredValue]:
+    sha256 = hashes[number]
+    if sha256 is None:
+        return {}
+    own = OwnFile.open(FileLocation(folder, run_manifest.rank_file(number)), sha256, open_files)
+    return own.copies(run_manifest.WEIGHTS)
+
+
+def _open_indexed(index: FileLocation, open_files: contextlib.ExitStack) -> list[TensorFile]:
+    weight_map = _read_weight_map(index)
+    files = [TensorFile.open(location, open_files) for location in dict.fromkeys(weight_map.values())]
+    held = {key for file in files for key in file.header.specs}
+    lost = [key for key in weight_map if key not in held]
+    if lost:
+        raise CheckpointError(f"{index.path} lists {name_list(lost)}, which its files do not hold. Copy it again.")
+    return files
+
+
+def _read_manifest(storage: Storage, save_ids: set[str | None], title: str, is_whole: bool) -> Manifest | None:
+    """A folder or an index must be one whole save. Files that the user names need no manifest."""
+    if len(save_ids) > 1 and is_whole:
+        raise CheckpointError(f"{title} mixes the files of different saves. Copy one whole checkpoint again.")
+    save_id = save_ids.pop()
+    if save_ids or save_id is None:
         return None
+    if is_whole:
+        return read_manifest(storage, save_id)
+    if storage.exists(names.save_folder(save_id)):
+        try:
+            return read_manifest(storage, save_id)
+        except CheckpointError:
+            warn(f"The manifest of {title} cannot be read, so the weights are not compared with its digests.")
+    return None
 
 
 def _current_save_at(path: Location) -> str | None:
@@ -270,12 +268,14 @@ def file_inside(storage: Storage, name: Any) -> FileLocation:
     return FileLocation(storage, name)
 
 
-def _require_listed(source: Source, digests: Mapping[str, str], complete: bool) -> None:
+def _listed(source: Source, digests: Mapping[str, str], is_complete: bool = True) -> Source:
+    """The same, once it is known to have the tensors that its manifest lists."""
     unlisted = [key for key in source.specs if key not in digests]
     if unlisted:
         raise CheckpointError(
             f"{source.title} holds {name_list(unlisted)}, which its manifest does not list. It was edited."
         )
     lost = [key for key in digests if key not in source.specs]
-    if complete and lost:
+    if is_complete and lost:
         raise CheckpointError(f"{source.title} has lost {name_list(lost)}. Copy the whole checkpoint again.")
+    return source

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from distgroups.base.errors import DamagedCheckpointError
@@ -27,6 +27,10 @@ class StoredValue(NamedTuple):
 class OwnFile(NamedTuple):
     record: OwnRecord
     source: Source
+
+    @classmethod
+    def open(cls, location: FileLocation, sha256: str, open_files: contextlib.ExitStack) -> OwnFile:
+        return cls.read(Source.of_files(location.path, [TensorFile.open(location, open_files)]), sha256)
 
     @classmethod
     def read(cls, source: Source, sha256: str) -> OwnFile:
@@ -54,10 +58,3 @@ class OwnFile(NamedTuple):
             key: region_from_lists(self.record.regions[own]) for key, own in keys.items() if own in self.record.regions
         }
         return {name: StoredValue(data, source, regions.get(name)) for name, data in by_name.items()}
-
-
-@contextlib.contextmanager
-def open_own_file(location: FileLocation, sha256: str) -> Iterator[OwnFile]:
-    file = TensorFile.open(location)
-    with contextlib.closing(file.file):
-        yield OwnFile.read(Source.of_files(location.path, [file]), sha256)

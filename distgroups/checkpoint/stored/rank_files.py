@@ -71,8 +71,7 @@ class RankFiles(contextlib.ExitStack):
 
     def file(self, number: int) -> Source:
         if number not in self._opened:
-            opened = TensorFile.open(FileLocation(self._storage, rank_file(number)))
-            self.callback(opened.file.close)
+            opened = TensorFile.open(FileLocation(self._storage, rank_file(number)), self)
             if opened.header.save_id != self.manifest.model.id:
                 raise DamagedCheckpointError(f"{opened.location.path} is another save's. Copy the checkpoint again.")
             self._opened[number] = Source.of_files(opened.location.path, [opened])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -28,17 +29,13 @@ class TensorFile(NamedTuple):
     header: Header
 
     @classmethod
-    def open(cls, location: FileLocation) -> TensorFile:
-        """The caller closes `file`."""
-        file = None
+    def open(cls, location: FileLocation, open_files: contextlib.ExitStack) -> TensorFile:
         try:
-            file = location.storage.open(location.name)
+            file = open_files.enter_context(contextlib.closing(location.storage.open(location.name)))
             return cls(location, file, read_header(file))
+        except UnsupportedDtypeError as error:
+            raise CheckpointError(f"In {location.path}, {error}, which is not supported.") from error
         except (OSError, ValueError, RecursionError) as error:
-            if file is not None:
-                file.close()
-            if isinstance(error, UnsupportedDtypeError):
-                raise CheckpointError(f"In {location.path}, {error}, which is not supported.") from error
             advice = f"Pickled files (.bin, .pt) are never opened. {names.convert_advice(location.path)}"
             raise damaged_file(location, error, advice) from error
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import enum
 import json
 import os
@@ -367,7 +368,8 @@ def test_an_opened_file_loads_without_being_converted(tmp_path):
     step(model, optimizer, 0)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     alone = open_ranks("load", None, None)
-    with open_foreign(tmp_path / "last.pt", Request()) as checkpoint:
+    with contextlib.ExitStack() as open_files:
+        checkpoint = open_foreign(tmp_path / "last.pt", Request(), open_files)
         target = Target(dg.Catalog.of(other), other, fresh)
         load.apply_load(load.check_load(target, checkpoint, dg.Layout(), alone), alone)
     step(model, optimizer, 1)
