@@ -61,7 +61,7 @@ def test_each_rank_gets_back_its_own_buffers_and_extra_state(writer, tmp_path):
 def test_on_another_number_of_ranks_all_get_the_lowest_ranks_with_a_warning(tmp_path):
     ranks.run(2, own_values_come_back, "save", tmp_path)
     model = with_own_values(7)
-    with pytest.warns(dg.DistgroupsWarning, match="saved by 2 ranks"):
+    with pytest.warns(dg.DistgroupsWarning, match="each of the 2 ranks had its own"):
         dg.load(dg.Catalog.of(model), model, tmp_path)
     assert own_values(model) == (1, [1] * 4, [0])
     dg.save(dg.Catalog.of(model), model, tmp_path)
