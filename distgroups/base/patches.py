@@ -8,6 +8,8 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from distgroups.base.like_importlib_bootstrap import Function, Switch, surrounding, wrapping
+
 _ABSENT: Any = object()
 # For each wrapper that was undone while a later one covered it: what it had replaced.
 _UNDONE: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()
@@ -54,28 +56,40 @@ class Patches:
         items.append(item)
         self._undoing.callback(items.remove, item)
 
-    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, target: Any, name: str, wrapper: Function) -> None:
         """Make ``target.name(...)`` call ``wrapper(original, ...)``. Wrappers may be undone in any order."""
+        self._cover(target, name, functools.partial(wrapping, wrapper))
+
+    def surround(
+        self,
+        target: Any,
+        name: str,
+        before: Function | None = None,
+        after: Function | None = None,
+        on_result: Function | None = None,
+    ) -> Callable[[], None]:
+        """Give the arguments of ``target.name(...)`` to `before` and `after`, and the result and them to `on_result`.
+
+        Unlike a wrapper, this adds no frame that a warning could be laid to. Returns a function that undoes it early.
+        """
+        return self._cover(target, name, functools.partial(surrounding, before, after, on_result))
+
+    def _cover(self, target: Any, name: str, make_cover: Callable[[Function, Switch], Function]) -> Callable[[], None]:
         original = getattr(target, name)
         replaced = _own_attribute(target, name)
-        is_undone = False  # torch.compile can trace a flag, and not a look into `_UNDONE`
+        switch = Switch()
+        cover = functools.wraps(original)(make_cover(original, switch))
 
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if is_undone:
-                return original(*args, **kwargs)
-            return wrapper(original, *args, **kwargs)
-
-        def unwrap() -> None:
-            nonlocal is_undone
-            is_undone = True
-            _UNDONE[wrapped] = replaced
+        def uncover() -> None:
+            switch.is_on = False
+            _UNDONE[cover] = replaced
             # If someone has wrapped it since, ours stays beneath theirs and passes calls through.
-            if _own_attribute(target, name) is wrapped:
-                _restore_attribute(target, name, _beneath_undone(wrapped))
+            if _own_attribute(target, name) is cover:
+                _restore_attribute(target, name, _beneath_undone(cover))
 
-        setattr(target, name, wrapped)
-        self._undoing.callback(unwrap)
+        setattr(target, name, cover)
+        self._undoing.callback(uncover)
+        return uncover
 
 
 # Patches that last as long as the process, because objects that rely on them may too.

@@ -65,6 +65,9 @@ class TrainingAudit:
     def found(self, finding: Finding) -> None:
         """It is said by `share_news`."""
 
+    def withdrew(self, finding: Finding) -> None:
+        pass
+
     def looked(self) -> None:
         pass
 

@@ -10,7 +10,7 @@ import enum
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from distgroups.base.call_sites import Line
@@ -48,10 +48,15 @@ class Code:
     remedy: str
     severity: Severity = "error"
     case: str = ""  # tells apart the findings that share a name, and differ in their words or severity
+    is_tentative: bool = False  # a watched job says it only if the optimizer never steps again
 
     @property
     def key(self) -> str:
         return f"{self.name}/{self.case}" if self.case else self.name
+
+    def tentatively(self) -> Code:
+        """For evidence that a longer job will soon improve on, and that is all that a short one has."""
+        return replace(self, case=f"{self.case} so far".strip(), is_tentative=True)
 
     def fault(self, *names: str, detail: str = "", ranks: Iterable[int] = (), line: Line | None = None) -> Fault:
         return Fault(self.key, names, detail, tuple(ranks), line)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from distgroups.base.errors import DistgroupsError
-from distgroups.base.report import Report, report_from
+from distgroups.base.report import Finding, Report, report_from
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value, short_hash
 from distgroups.verification.check import Check, Code, Fault, Variant, When
@@ -47,6 +47,7 @@ class Observed(NamedTuple):
 
 class Outcome(NamedTuple):
     report: Report
+    tentative: Report  # the findings of tentative codes, which `report` lacks
     compared: list[int]  # the numbers of the checks in which one rank's observation was held to another's
 
 
@@ -69,6 +70,7 @@ class _Triage(NamedTuple):
     """The reply to the first exchange."""
 
     report: dict[str, Any]  # as far as it can be made without fetching values
+    tentative: dict[str, Any]  # likewise
     pending: list[_Comparison]
     compared: list[int]  # as in `Outcome`
 
@@ -140,7 +142,8 @@ def compare_packed(
     for question, variants, senders in triage.pending:
         values = {rank: fetch(_text_of(question, _Summary(*summaries[rank]))) for rank in senders}
         results.add(question, variants, {rank: value for rank, value in values.items() if value is not None})
-    return Outcome(results.report(report_from(triage.report), reworded), triage.compared)
+    report = results.report(report_from(triage.report), reworded)
+    return Outcome(report, results.tentative(report_from(triage.tentative)), triage.compared)
 
 
 def _text_of(question: Question, summary: _Summary) -> str:
@@ -178,7 +181,12 @@ def _triage(checks: Sequence[Check[Any]], ignored: frozenset[str], received: dic
     hidden = (checks[one.question.check_number].hides for one in pending)
     not_checked.update(dict.fromkeys(str(what) for what in hidden if what is not None))
     report = results.report(Report(skipped=tuple(not_checked)))
-    return _Triage(dataclasses.asdict(report), pending, _compared_checks(checks, variants))
+    return _Triage(
+        dataclasses.asdict(report),
+        dataclasses.asdict(results.tentative(Report())),
+        pending,
+        _compared_checks(checks, variants),
+    )
 
 
 def _disputed_checks(checks: Sequence[Check[Any]], variants: Mapping[Question, list[list[int]]]) -> set[Check[Any]]:
@@ -245,13 +253,22 @@ class _Results:
 
     def report(self, earlier: Report, reworded: Mapping[str, Code] | None = None) -> Report:
         """These results, in the order of the checks' codes, followed by those of `earlier`."""
+        codes = [(reworded or {}).get(code.key, code) for code in self._codes() if not code.is_tentative]
+        return Report((*map(self._finding, codes), *earlier.findings), (*self._not_checked, *earlier.skipped))
+
+    def tentative(self, earlier: Report) -> Report:
+        codes = [code for code in self._codes() if code.is_tentative]
+        return Report((*map(self._finding, codes), *earlier.findings))
+
+    def _codes(self) -> list[Code]:
         codes = dict.fromkeys(code for check in self._checks for code in check.codes if code.key in self._faults)
         unlisted = self._faults.keys() - {code.key for code in codes}
         if unlisted:
             raise LookupError(f"a check gives {', '.join(sorted(unlisted))} and does not list it among its codes")
-        worded = [(reworded or {}).get(code.key, code) for code in codes]
-        findings = [make_finding(code, self._faults[code.key], code.key in self._sampled_codes) for code in worded]
-        return Report((*findings, *earlier.findings), (*self._not_checked, *earlier.skipped))
+        return list(codes)
+
+    def _finding(self, code: Code) -> Finding:
+        return make_finding(code, self._faults[code.key], code.key in self._sampled_codes)
 
 
 def _parse(value_type: Any, data: Any) -> Any:

@@ -94,7 +94,7 @@ class Job:
     def _take_stock(self, read_values: bool) -> None:
         if isinstance(self._plan_or_catalog, Plan):
             self.has |= Needs.PLAN
-        else:
+        elif self._peers is None:  # a watched job has a plan if there is anything to plan
             self.not_checked.append(NotChecked("options and groups", "a catalog was given, not a plan"))
         if self._model is None:
             self.not_checked.append(NotChecked("ties, values and the optimizer", "no model was given"))

@@ -71,4 +71,5 @@ def describe_optimizer(job: Job) -> OptimizerStatus:
         steps=look.history.step,
         latest_look=look.history.step,
         groups=tuple(groups),
+        stage=job.stage,
     )

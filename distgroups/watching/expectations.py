@@ -15,6 +15,7 @@ from distgroups.backends.libraries.torch_internals import LooseTensors
 from distgroups.catalog import Catalog, Entry, changes
 from distgroups.planning import Plan, where
 from distgroups.planning.options import is_rate
+from distgroups.verification.checks.members import PARAM_MISSING
 from distgroups.verification.training.auditor import Expectation
 from distgroups.verification.training.history import BuiltGroup, History
 from distgroups.watching import leniency
@@ -49,9 +50,10 @@ class Expectations:
                 return None
             model = LooseTensors(history.params())
         live = LiveModel(model)
+        lines = self._ties.lines_in(live)
         if self.given_plan is not None and _is_mostly_about(self.given_plan, live):
             self.given_plan_was_used = True
-            return Expectation(model, self.given_plan, _optimizers_of(live, history, histories))
+            return Expectation(model, self.given_plan, _optimizers_of(live, history, histories), lines=lines)
 
         if known.catalog is None or _is_stale(known.catalog, live):
             known.catalog = self._catalog(model, live)
@@ -63,7 +65,9 @@ class Expectations:
             known.options = options
             known.plan = _plan(known.catalog, options)
         silent = leniency.silent_codes(built, history.step)
-        return Expectation(model, known.plan or known.catalog, [optimizer], silent, leniency.REWORDED)
+        if known.plan is None:  # all of its tensors are frozen, and those that train are other optimizers'
+            silent |= {PARAM_MISSING.name}
+        return Expectation(model, known.plan or known.catalog, [optimizer], silent, leniency.REWORDED, lines)
 
     def _catalog(self, model: nn.Module, live: LiveModel) -> Catalog:
         """As it would have been before wrapping: a tie that has been broken since is one entry again."""

@@ -19,7 +19,7 @@ from distgroups.base.errors import DistgroupsError
 class _Candidate(NamedTuple):
     module: nn.Module
     param_ids: set[int]
-    wrapped: int  # how many of its parameters a backend has taken over
+    wrapped_ids: set[int]  # of the parameters that a backend has taken over
     shapes_with_gradient: set[tuple[int, ...]]
 
 
@@ -64,16 +64,30 @@ def find_model(params: list[torch.Tensor], engine: nn.Module | None) -> FoundMod
     candidates = list(_candidates())
     chosen = []
     while candidates:
-        best = max(candidates, key=lambda one: (len(one.param_ids & unplaced), one.wrapped, -len(one.param_ids)))
+        best = max(
+            candidates, key=lambda one: (len(one.param_ids & unplaced), len(one.wrapped_ids), -len(one.param_ids))
+        )
         if best.param_ids.isdisjoint(unplaced):
             break
         chosen.append(best)
         unplaced -= best.param_ids
+    chosen = [*_wrappers_around(chosen, candidates, set(positions)), *chosen]
     # In an order that is the same on every rank.
     chosen.sort(key=lambda one: min(positions[param_id] for param_id in one.param_ids & positions.keys()))
     if not chosen:
         chosen = _replacements(params, candidates)
     return FoundModel([one.module for one in chosen], params)
+
+
+def _wrappers_around(chosen: list[_Candidate], candidates: list[_Candidate], param_ids: set[int]) -> list[_Candidate]:
+    """A loss module may hold the bare model beside a head of its own, while a wrapper elsewhere holds the model too."""
+    bare_ids = param_ids.difference(*(one.wrapped_ids for one in chosen))
+    wrappers = []
+    for candidate in candidates:
+        if candidate.wrapped_ids & bare_ids:
+            wrappers.append(candidate)
+            bare_ids -= candidate.wrapped_ids
+    return wrappers
 
 
 def _replacements(params: list[torch.Tensor], candidates: list[_Candidate]) -> list[_Candidate]:
@@ -82,7 +96,7 @@ def _replacements(params: list[torch.Tensor], candidates: list[_Candidate]) -> l
         return []
     shapes = {tuple(param.shape) for param in params if param.requires_grad}
     alike = [one for one in candidates if one.shapes_with_gradient & shapes]
-    return sorted(alike, key=lambda one: (len(one.shapes_with_gradient & shapes), one.wrapped))[-1:]
+    return sorted(alike, key=lambda one: (len(one.shapes_with_gradient & shapes), len(one.wrapped_ids)))[-1:]
 
 
 def _candidates() -> Iterator[_Candidate]:
@@ -98,6 +112,6 @@ def _candidates() -> Iterator[_Candidate]:
 def _candidate(module: nn.Module) -> _Candidate:
     live = LiveModel(module)
     tensors = {id(ref.tensor): ref.tensor for ref in live.parameters.values()}
-    wrapped = sum(live.adapter(tensor).is_wrapped(tensor) for tensor in tensors.values())
+    wrapped_ids = {id(tensor) for tensor in tensors.values() if live.adapter(tensor).is_wrapped(tensor)}
     shapes = {live.shape(tensor) for tensor in tensors.values() if tensor.is_leaf and tensor.grad is not None}
-    return _Candidate(module, set(tensors), wrapped, shapes)
+    return _Candidate(module, set(tensors), wrapped_ids, shapes)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,14 +21,13 @@ def arm() -> None:
     settings = Settings.from_json(os.environ[VARIABLE])
     patches = Patches()
 
-    def start_then_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def start(made: Any, *args: Any, **kwargs: Any) -> None:
         patches.undo()
         if torch.utils.data.get_worker_info() is None:
-            _start(settings, made=args[0])
-        return original(*args, **kwargs)
+            _start(settings, made)
 
     for owner in (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DistributedSampler):
-        patches.wrap(owner, "__init__", start_then_call)
+        patches.surround(owner, "__init__", before=start)
 
 
 def _start(settings: Settings, made: Any) -> None:

@@ -20,6 +20,7 @@ from torch.utils.data import DistributedSampler
 from distgroups.backends.hooks.tie_log import TieLog
 from distgroups.backends.hooks.training_events import Action
 from distgroups.base.arguments import require_counts
+from distgroups.base.call_sites import frames, package_of
 from distgroups.base.errors import ConfigError
 from distgroups.base.report import Finding, Report
 from distgroups.planning import Plan
@@ -33,7 +34,7 @@ from distgroups.verification import ignored_codes
 from distgroups.verification.checks import CHECKS
 from distgroups.verification.coverage import NotChecked
 from distgroups.verification.training.auditor import Auditor, Expectation
-from distgroups.verification.training.history import History
+from distgroups.verification.training.history import FIRST_STEPS, History
 from distgroups.watching.description import backends_not_run, describe_optimizer
 from distgroups.watching.ending import Crash, crash_of, uncaught_exception
 from distgroups.watching.expectations import Expectations
@@ -71,7 +72,8 @@ def watch(
     Args:
         plan: What the groups should be. By default, they are taken as the script built them.
         every: Steps between looks, after the first ten.
-        steps: End the process, with status 0, after this many optimizer steps.
+        steps: Leave the `with` block after this many optimizer steps. Without one, end the process with status 0; or
+            in a test of pytest or unittest, only stop watching.
         stop: End the process, with status 1, at the first error.
         ignore: A finding's code, or several, to leave out.
         report: A file, or several, that rank 0 keeps the report in: `.html`, `.md`, or else JSON.
@@ -110,8 +112,17 @@ def start_for_command(settings: Settings, made: Any) -> None:
             _current.auditor.recorder.did(Action.BUILD_SAMPLER)
 
 
+class _StepsTaken(SystemExit):
+    """It ends the `with` block. As a SystemExit it passes the script's `except Exception`."""
+
+
+def _is_run_as_test() -> bool:
+    """The process is then the test runner's, and not the training's to end."""
+    return any(package_of(frame) in ("_pytest", "unittest") for frame in frames())
+
+
 class Watcher:
-    """What `watch` returns. `report` has the findings so far, and `close` removes every hook."""
+    """What `watch` returns. `report` and `checked` say how things stand so far, and `close` removes every hook."""
 
     def __init__(self, settings: Settings, existing_modules: Iterable[Any]) -> None:
         self._settings = settings
@@ -124,26 +135,36 @@ class Watcher:
         self._waits_for_others = settings.stop
         self._is_closed = False
         self._rank, self._world_size = 0, 1  # remembered, since a script destroys its process group before it exits
-        ties = TieLog()
+        self._steps: dict[str, int] = {}  # by `History.key`
+        self._is_in_block = False
+        self._ties = TieLog()
         for module in existing_modules:
-            ties.add_existing(module)
-        self._expectations = Expectations(ties)
-        self.auditor = Auditor(self, self._name, CHECKS, settings.every, frozenset(settings.ignore), Layout())
-        ties.listen(self.auditor.hooks)
+            self._ties.add_existing(module)
+        self._expectations = Expectations(self._ties)
+        ignored = frozenset(settings.ignore)
+        self.auditor = Auditor(self, self._name, CHECKS, settings.every, ignored, Layout(), settings.steps)
+        self._ties.listen(self.auditor.hooks)
         remember_modules_before_freezing(self.auditor.hooks)
         atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Watcher:
+        self._is_in_block = self._settings.folder is None  # the command's --steps ends the job
         return self
 
-    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> bool:
         if self._settings.folder is None and not self._is_closed:  # under the command, the script may yet recover
             self._note_crash(exception)
         self.close()
+        return isinstance(exception, _StepsTaken)
 
     @property
     def report(self) -> Report:
         return self._outcome().report
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        """What has been checked so far. `report.skipped` has the rest."""
+        return tuple(self.auditor.ledger.checked)
 
     def amend(self, plan: Plan | None, ignored: frozenset[str], layout: Layout, report_paths: list[Path]) -> None:
         self._expectations.given_plan = plan or self._expectations.given_plan
@@ -163,7 +184,7 @@ class Watcher:
             atexit.register(self._publish_late_crash)
         if self._ending is Ending.RUNNING:
             self._ending = Ending.FINISHED
-        self.auditor.close()
+        self.auditor.close(has_failed=self._crash is not None)
         self._publish()
         if self._settings.folder is None and self._rank == 0:
             print(f"\n{summary_of(self._outcome())}", file=sys.stderr, flush=True)
@@ -175,11 +196,14 @@ class Watcher:
 
     def found(self, finding: Finding) -> None:
         self._publish()
-        is_first = True
-        with contextlib.suppress(dist.DistError):
-            is_first = board.is_first_to_claim("/".join([self._name, *finding.kind]))
-        if is_first:
+        if self._is_first_to_say(*finding.kind):
             print(f"\ndistgroups: {finding}\n", file=sys.stderr, flush=True)
+
+    def withdrew(self, finding: Finding) -> None:
+        self._publish()
+        if self._is_first_to_say("withdrawn", *finding.kind):
+            said = f"the warning {finding.code} is withdrawn: that optimizer has begun to step."
+            print(f"\ndistgroups: {said}\n", file=sys.stderr, flush=True)
 
     def looked(self) -> None:
         if dist.is_initialized():
@@ -195,10 +219,17 @@ class Watcher:
             self._end_job(1)
 
     def stepped(self, history: History) -> None:
-        if history.key in self._optimizers:
-            self._optimizers[history.key] = replace(self._optimizers[history.key], steps=history.step)
+        self._steps[history.key] = history.step
+        if history.step == FIRST_STEPS:
+            self._ties.stop_if_busy(FIRST_STEPS)
         if history.step == self._settings.steps:
             self._end_job(0)
+
+    def _is_first_to_say(self, *subject: str) -> bool:
+        try:
+            return board.is_first_to_claim("/".join([self._name, *subject]))
+        except dist.DistError:
+            return True
 
     def _end_job(self, exit_status: int) -> None:
         """A rank that left at once could cut off a collective that another has yet to finish."""
@@ -206,7 +237,10 @@ class Watcher:
             self.auditor.wait_for_ranks(self._world_size, _ENDING_PATIENCE)
         self._ending = Ending.STOPPED if exit_status == 0 else Ending.ABORTED
         self.close()
-        raise SystemExit(exit_status)
+        if exit_status == 0 and self._is_in_block:
+            raise _StepsTaken(0)
+        if exit_status or self._settings.folder is not None or not _is_run_as_test():
+            raise SystemExit(exit_status)
 
     def _note_crash(self, exception: BaseException | None) -> None:
         self._crash = None if exception is self._earlier_exception else crash_of(exception)
@@ -236,8 +270,10 @@ class Watcher:
             rank=self._rank,
             world_size=self._world_size,
             report=Report(tuple(self.auditor.findings.values()), tuple(not_checked)),
-            optimizers=tuple(self._optimizers.values()),
-            checked=tuple(self.auditor.ledger.checked),
+            optimizers=tuple(
+                replace(one, steps=self._steps.get(key, one.steps)) for key, one in self._optimizers.items()
+            ),
+            checked=self.checked,
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,
             curves=(),

@@ -1,13 +1,17 @@
 """Scripts with one fault each, and what `watch` must say of them."""
 
 import contextlib
+import copy
 import tempfile
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR, LinearLR
 from torch.utils.checkpoint import checkpoint
@@ -30,15 +34,15 @@ class Case(NamedTuple):
     backends: tuple
     names: set | None
     also: tuple  # codes that follow from the same fault
-    has_marked_line: bool
+    has_line: bool
 
 
 CASES = []
 
 
-def faulty(code, backends, severity="error", names=None, also=(), has_marked_line=True):
+def faulty(code, backends, severity="error", names=None, also=(), has_line=True):
     def register(script):
-        CASES.append(Case(script, code, severity, backends, names, also, has_marked_line))
+        CASES.append(Case(script, code, severity, backends, names, also, has_line))
         return script
 
     return register
@@ -351,7 +355,7 @@ def builds_the_optimizer_before_sharding(backend):
     optimizer.step()
 
 
-@faulty("tie-broken", ["ddp", "fsdp1", "zero2"], names={"embed.weight", "head.weight"})
+@faulty("tie-broken", ["ddp", "fsdp1", "fsdp2", "zero2"], names={"embed.weight", "head.weight"})
 def materializes_with_to_empty(backend):
     with torch.device("meta"):
         model = models.Tiny()
@@ -360,7 +364,7 @@ def materializes_with_to_empty(backend):
     Run(backend, model).train([own_batch(0)])
 
 
-@faulty("memory-shared", ["ddp"], names={"embed.weight", "head.weight"}, has_marked_line=False)
+@faulty("memory-shared", ["ddp"], names={"embed.weight", "head.weight"}, has_line=False)
 def ties_through_data(backend):
     model = models.tiny(tied=False)
     model.head.weight.data = model.embed.weight.data
@@ -372,11 +376,6 @@ def loads_with_assign(backend):
     model = models.tiny()
     model.load_state_dict(models.tiny().state_dict(), assign=True)  # cause: tie-broken
     Run(backend, model).train([own_batch(0)])
-
-
-@faulty("replicas-differ", ["hsdp"], has_marked_line=False)
-def seeds_the_model_by_rank(backend):
-    Run(backend, models.tiny(seed=dist.get_rank())).train([own_batch(0)])
 
 
 @faulty("master-differs", ["zero1", "zero2"])
@@ -391,29 +390,28 @@ def two_rates(model):
     return torch.optim.AdamW([{"params": [first], "lr": 1e-3}, {"params": rest, "lr": 1e-2}])
 
 
-@faulty("lr-flattened", ["zero1", "zero3"], has_marked_line=False)
+@faulty("lr-flattened", ["zero1", "zero3"])
 def lets_deepspeed_warm_up(backend):
     scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": 5}}
     Run(backend, optimizer=two_rates, config={"scheduler": scheduler}).train(map(own_batch, range(2)))
 
 
-@faulty("lr-flattened", TORCH)
+@faulty("lr-flattened", TORCH, has_line=False)
 def writes_one_rate_to_all_groups(backend):
     run = Run(backend, optimizer=two_rates)
     for param_group in run.optimizer.param_groups:
         param_group["lr"] = 1e-4
     for step in range(2):  # one such step may be the start of a warm-up
         run.backward(run.model(own_batch(step)))
-        run.optimizer.step()  # cause: lr-flattened
+        run.optimizer.step()
         run.optimizer.zero_grad()
 
 
-@faulty("not-finite", [*TORCH, "zero0"], has_marked_line=False)
+@faulty("not-finite", [*TORCH, "zero0"], has_line=False)
 def diverges(backend):
     run = Run(backend)
     run.backward(run.model(own_batch(0)) * float("nan"))
-    run.step()
-    run.train([own_batch(1)])
+    run.step()  # the last, so that only the look at the end can see it
 
 
 @faulty("not-training", ["zero1", "zero2", "zero3"])
@@ -459,7 +457,7 @@ def never_steps_its_warm_up(backend):
     run.train()
 
 
-@faulty("not-training", ["fsdp2"], has_marked_line=False)
+@faulty("not-training", ["fsdp2"], has_line=False)
 def never_calls_backward(backend):
     run = Run(backend)
     for _ in range(STEPS):
@@ -516,3 +514,133 @@ def builds_a_new_schedule_on_a_loaded_optimizer(backend):
     run.optimizer.load_state_dict(earlier.optimizer.state_dict())  # cause: resume-incomplete
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(run.optimizer, 20)
     run.train([own_batch(3)])
+
+
+class LossWithHead(nn.Module):
+    """As in sentence-transformers, it holds the model, and a head that no wrapper gets to see."""
+
+    def __init__(self, model, head_seed, first_use=0):
+        super().__init__()
+        torch.manual_seed(head_seed)
+        self.model, self.head, self.first_use = model, nn.Linear(1, 2), first_use
+
+    def forward(self, step, run_model):
+        loss = run_model(own_batch(step))
+        return loss + self.head(loss.view(1)).square().sum() if step >= self.first_use else loss
+
+
+def wrap_body(backend):
+    wrap = fully_shard if backend == "fsdp2" else DistributedDataParallel
+    return wrap(models.tiny())  # cause: gradient-unreduced
+
+
+def train_with_head(loss, run_model, after_backward=lambda: None):
+    optimizer = adamw(loss)
+    for step in range(4):
+        loss(step, run_model).backward()
+        after_backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@faulty("gradient-unreduced", ["ddp", "fsdp2"], severity="warning", names={"head.weight", "head.bias"})
+def leaves_an_unseeded_head_outside_the_wrapper(backend):
+    model = wrap_body(backend)
+    train_with_head(LossWithHead(model, head_seed=dist.get_rank()), model)
+
+
+@faulty("gradient-unreduced", ["ddp"], severity="warning", names={"head.weight", "head.bias"})
+def first_uses_a_head_outside_the_wrapper_at_step_three(backend):
+    model = wrap_body(backend)
+    train_with_head(LossWithHead(model, head_seed=0, first_use=2), model)
+
+
+@faulty(
+    "gradient-unreduced", ["ddp"], severity="warning", names={"LossWithHead_1.head.weight", "LossWithHead_1.head.bias"}
+)
+def gives_the_loss_the_bare_model(backend):
+    model = wrap_body(backend)
+    train_with_head(LossWithHead(model.module, head_seed=dist.get_rank()), model)
+
+
+def train_only_frozen_tensors(backend, steps):
+    model = models.tiny()
+    model.norm.requires_grad_(False)
+    run = Run(backend, model, lambda _: torch.optim.AdamW(model.norm.parameters()))  # cause: not-training
+    run.train(map(own_batch, range(steps)))
+
+
+@faulty("not-training", ["ddp", "fsdp2"], names={"norm.weight", "norm.bias"}, also=["param-missing"])
+def has_only_frozen_tensors_in_its_optimizer(backend):
+    train_only_frozen_tensors(backend, 4)
+
+
+@faulty("not-training", ["ddp"], names={"norm.weight", "norm.bias"}, also=["param-missing"])
+def takes_one_step_on_frozen_tensors(backend):
+    train_only_frozen_tensors(backend, 1)
+
+
+@faulty("not-training", ["ddp", "zero2"], also=["gradient-missing"])
+def has_no_gradient_but_zero_for_a_hundred_steps(backend):
+    run = Run(backend, nn.Linear(2, 2))
+    for _ in range(100):
+        run.backward(run.model(torch.ones(2)).sum() * 0)
+        run.step()
+
+
+@faulty("gradients-differ", ["ddp"], names=ALL_NAMES)
+def takes_one_step_without_synchronizing(backend):
+    run = Run(backend)
+    with run.model.no_sync():
+        run.model(own_batch(0)).backward()  # cause: gradients-differ
+    run.step()
+
+
+@faulty("gradients-reused", ["ddp", "fsdp2"])
+def takes_two_steps_without_clearing(backend):
+    run = Run(backend)
+    for step in range(2):
+        run.backward(run.model(own_batch(step)))
+        run.optimizer.step()  # cause: gradients-reused
+
+
+def tied_llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=models.VOCABULARY, tie_word_embeddings=True, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def one_step_of_llama(backend, model):
+    run = Run(backend, model)
+    run.backward(run.model(own_batch(0), labels=own_batch(0)).loss)
+    run.step()
+
+
+@faulty("tie-declared", ["ddp"])
+def clones_the_weight_of_its_head(backend):
+    model = tied_llama()
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())  # cause: tie-declared
+    one_step_of_llama(backend, model)
+
+
+@faulty("tie-declared", ["ddp"], has_line=False)
+def clones_its_head(backend):
+    model = tied_llama()
+    model.lm_head = copy.deepcopy(model.lm_head)
+    one_step_of_llama(backend, model)
+
+
+@faulty("replicas-differ", ["hsdp"], has_line=False)
+def loads_only_its_teacher(backend):
+    teacher = models.tiny()
+    teacher.load_state_dict(models.tiny().state_dict())
+    Run(backend, models.tiny(seed=dist.get_rank())).train([own_batch(0)])
+
+
+@faulty("on-meta", ["ddp"], severity="warning", has_line=False)
+def never_loads_a_buffer(backend):
+    run = Run(backend)
+    run.module.norm.register_buffer("statistics", torch.empty(2, device="meta"))
+    run.model.broadcast_buffers = False
+    run.train([own_batch(0)])

@@ -112,10 +112,13 @@ def reports(scripts, backend, world=None):
         printed = "".join(text for _, text in results)
         for finding in found[script].findings:
             assert printed.count(finding.message.splitlines()[0]) == 1, f"{script.__name__} printed:\n{printed}"
+        assert found[script].findings or "distgroups: " not in printed, f"{script.__name__} printed:\n{printed}"
     return found
 
 
 def cause_of(finding):
     """The codes that the comment on the finding's line lists."""
+    if finding.line is None:
+        return []
     file, _, number = finding.line.rpartition(":")
     return linecache.getline(file, int(number)).partition("# cause:")[2].split()

@@ -23,7 +23,16 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.data import DataLoader
 
 from tests.support import jobs, models
-from tests.watching.faulty import EVERY, TORCH, ZERO, shared_folder, split_by_ndim, two_rates
+from tests.watching.faulty import (
+    EVERY,
+    TORCH,
+    ZERO,
+    LossWithHead,
+    shared_folder,
+    split_by_ndim,
+    train_with_head,
+    two_rates,
+)
 from tests.watching.harness import ROWS, STEPS, Run, adamw, loader, own_batch, wrap
 
 CASES = {}
@@ -67,7 +76,7 @@ def accumulation(backend):
         if backend in ("fsdp2", "hsdp"):
             run.model.set_requires_gradient_sync(is_last)
         with run.model.no_sync() if backend in ("ddp", "fsdp1") and not is_last else contextlib.nullcontext():
-            run.backward(run.model(batch))
+            run.backward(run.model(batch) / (1 if run.is_zero else 3))
         if is_last or run.is_zero:
             run.step()
 
@@ -534,3 +543,84 @@ def a_teacher_in_eval_mode_that_nobody_froze(backend):
 
     model = wrap(backend, Pair())
     fit(model, adamw(model))
+
+
+@sound()
+def a_head_outside_the_wrapper_whose_gradients_are_reduced_by_hand(backend):
+    model = wrap(backend, models.tiny())
+    loss = LossWithHead(model.module, head_seed=0)
+
+    def reduce():
+        for param in loss.head.parameters():
+            param.grad = averaged(param.grad)
+
+    train_with_head(loss, model, reduce)
+
+
+@sound()
+def a_frozen_optimizer_beside_one_that_trains(backend):
+    model = mlp(4, 8, 1)
+    model[0].requires_grad_(False)
+    wrapped, optimizers = wrap(backend, model), [adamw(model[0]), adamw(model[2])]
+    for step in range(5):
+        wrapped(points(step)).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@sound()
+def gradients_that_are_zero_at_every_hundredth_step(backend):
+    model = wrap(backend, mlp(4, 1))
+    optimizer = adamw(model)
+    for step in range(1, 201):
+        (model(points(step)).square().mean() * (step % 100 != 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@sound()
+def a_trial_step_that_is_not_cleared(backend):
+    run = Run(backend)
+    run.backward(run.model(own_batch(0)))
+    run.optimizer.step()
+    run.train(map(own_batch, range(1, 3)))
+
+
+@sound()
+def an_optimizer_for_each_of_twenty_tensors(backend):
+    model = wrap(backend, mlp(*[4] * 11))
+    optimizers = [torch.optim.SGD([param], lr=0.1) for param in model.parameters()]
+    for step in range(2):
+        model(points(step)).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@sound()
+def unwrapped_pipeline_stages_of_one_class_and_one_seed(backend):
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    stage = mlp(4, 8, 4)
+    optimizer = adamw(stage)
+    for step in range(3):
+        inputs, gradient = points(step), torch.empty(8, 4)
+        if rank > 0:
+            dist.recv(inputs, rank - 1)
+        outputs = stage(inputs.requires_grad_())
+        if rank < last:
+            dist.send(outputs.detach(), rank + 1)
+            dist.recv(gradient, rank + 1)
+        (outputs.square() if rank == last else outputs * gradient).sum().backward()
+        if rank > 0:
+            dist.send(inputs.grad, rank - 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@sound()
+def rank_zero_loads_its_best_weights_after_training(backend):
+    run = Run(backend)
+    run.train([own_batch(0)])
+    if dist.get_rank() == 0:
+        run.module.load_state_dict(models.tiny().state_dict())

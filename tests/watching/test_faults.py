@@ -11,6 +11,7 @@ LATE = {
     "outlives_its_schedule": 13,
     "never_sets_the_epoch": 13,
     "stops_training_late": 105,
+    "has_no_gradient_but_zero_for_a_hundred_steps": 100,
     "only_ever_clears_its_second_optimizer": 99,
 }
 
@@ -27,7 +28,7 @@ def problems_with(case, report):
         yield f"other names: {set(finding.names) ^ case.names}"
     if not finding.ranks or finding.step > LATE.get(case.script.__name__, 10):
         yield "no ranks, or too late"
-    if "tests/" not in finding.line or (case.has_marked_line and case.code not in harness.cause_of(finding)):
+    if case.code not in harness.cause_of(finding) if case.has_line else finding.line is not None:
         yield "another line"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,53 +14,62 @@ from distgroups.base.patches import Patches
 
 Hook = Callable[..., Any]
 
+_is_tracing = torch._C._is_tracing
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
 
 class QuietHooks:
     """Makes hooks, and puts them around other libraries' functions until `patches` are undone."""
 
     def __init__(self, patches: Patches, on_error: Callable[[Exception], None], on_capture: Callable[[], None]) -> None:
         self.patches = patches
+        self.is_resting = False  # whoever listens has no use for details until further notice
         self._on_error = on_error
         self._on_capture = on_capture
 
-    def quiet(self, function: Hook) -> Hook:
+    def quiet(self, function: Hook, *, rests: bool = False) -> Hook:
         """In compiled or traced code, and in a CUDA graph, the hook does nothing. If `function` raises, it gives None.
 
         The script's dispatch modes do not see its work. Selective checkpointing would expect to see it again.
+        With `rests`, it does nothing while `is_resting` either.
         """
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            if torch.compiler.is_compiling() or (rests and self.is_resting) or _is_tracing():
                 return None
-            compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            compiler = _set_eval_frame(None)
             try:
                 if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                     return self._on_capture()  # to read a tensor now would spoil the capture, and end the job
-                with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
+                if not _count_dispatch_modes():
+                    return function(*args, **kwargs)
+                with _disable_current_modes():
                     return function(*args, **kwargs)
             except Exception as error:
                 self._on_error(error)
                 return None
             finally:
-                torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+                _set_eval_frame(compiler)
 
         self._never_compile(hook)
         return hook
 
-    def surround(self, owner: Any, name: str, before: Hook | None = None, after: Hook | None = None) -> None:
-        """`before` and `after` get the arguments of each call of ``owner.name``."""
-        quiet_before = self.quiet(before or _nothing)
-        quiet_after = self.quiet(after or _nothing)
-
-        def call(original: Hook, *args: Any, **kwargs: Any) -> Any:
-            quiet_before(*args, **kwargs)
-            result = original(*args, **kwargs)
-            quiet_after(*args, **kwargs)
-            return result
-
-        self.patches.wrap(owner, name, call)
-        self._never_compile(call)
+    def surround(
+        self,
+        owner: Any,
+        name: str,
+        before: Hook | None = None,
+        after: Hook | None = None,
+        *,
+        on_result: Hook | None = None,
+        rests: bool = False,
+    ) -> Callable[[], None]:
+        """As `Patches.surround`, with each function made quiet."""
+        hooks = [None if one is None else self.quiet(one, rests=rests) for one in (before, after, on_result)]
+        remove = self.patches.surround(owner, name, *hooks)
         self._never_compile(getattr(owner, name))
+        return remove
 
     def once_imported(self, module: str, install: Callable[[Any], None]) -> None:
         self.patches.on_undo(when_imported(module, self.quiet(install)))
@@ -80,7 +88,3 @@ _NEVER_COMPILED: set[Any] = set()
 def has_compiled() -> bool:
     """Whether torch.compile has been at work in this process."""
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler
 
+from distgroups.backends.hooks.own_steps import OwnSteps
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
 from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
 from distgroups.backends.optimizers.whole import serves_another
@@ -28,6 +29,8 @@ class Action(enum.Enum):
     WRAP = enum.auto()
     CAST_WRAPPED = enum.auto()
     REPLACE_PARAMETERS = enum.auto()
+    BREAK_TIE = enum.auto()  # by a call of torch's
+    UNTIE = enum.auto()  # by an assignment
     LOAD_WEIGHTS = enum.auto()
     LOAD_STATE = enum.auto()
     FETCH = enum.auto()
@@ -45,7 +48,10 @@ class Batch(NamedTuple):
 
 
 class Listener(Protocol):
-    """An optimizer is always the torch optimizer that has the groups, whatever wraps it."""
+    """An optimizer is always the torch optimizer that has the groups, whatever wraps it.
+
+    While the hooks rest, it hears nothing of clipping, of `zero_grad`, or of the end of a backward pass.
+    """
 
     def did(self, action: Action) -> None: ...
     def added_group(self, optimizer: Optimizer) -> None: ...
@@ -121,14 +127,17 @@ class _Events:
     def __init__(self, hooks: QuietHooks, listener: Listener) -> None:
         self._hooks = hooks
         self._listener = listener
+        self._own_steps = OwnSteps()
         self._skipped_before_step = 0
+        self._has_engine = False
+        self._kind_before_cast: set[tuple[torch.dtype, torch.device]] = set()
 
     def hook_models(self) -> None:
         self._note(nn.parallel.DistributedDataParallel, "__init__", Action.WRAP)
         self._note(nn.Module, "to_empty", Action.REPLACE_PARAMETERS)
         self._hooks.surround(nn.Module, "load_state_dict", before=self._on_load_weights)
         for cast in ("to", "half", "bfloat16", "float", "double"):
-            self._note(nn.parallel.DistributedDataParallel, cast, Action.CAST_WRAPPED)
+            self._hooks.surround(nn.parallel.DistributedDataParallel, cast, self._on_cast, self._on_cast_done)
 
     def hook_optimizers(self) -> None:
         hooks, listener = self._hooks, self._listener
@@ -140,23 +149,17 @@ class _Events:
         hooks.patches.on_undo(register_optimizer_step_post_hook(hooks.quiet(self._on_stepped)).remove)
 
     def hook_gradients(self) -> None:
-        self._hooks.surround(torch.autograd, "backward", self._on_backward, self._on_backward_done)
+        self._hooks.surround(torch.autograd, "backward", before=self._on_backward)
+        self._hooks.surround(torch.autograd, "backward", after=self._on_backward_done, rests=True)
         self._hear_zero_grad(Optimizer)
         self._hear_zero_grad(nn.Module)
         # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls. The public name of that is
         # bound apart, and so a script that works out its own norm is not heard.
-        self._hooks.surround(nn.utils.clip_grad, "_clip_grads_with_norm_", before=self._on_clip)
+        self._hooks.surround(nn.utils.clip_grad, "_clip_grads_with_norm_", before=self._on_clip, rests=True)
 
     def hook_data(self) -> None:
         self._note(DistributedSampler, "__init__", Action.BUILD_SAMPLER)
-        on_batch = self._hooks.quiet(self._on_batch)
-
-        def fetch(original: Callable[[Any], Any], iterator: Any) -> Any:
-            data = original(iterator)
-            on_batch(iterator, data)
-            return data
-
-        self._hooks.patches.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", fetch)
+        self._hooks.surround(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", on_result=self._on_batch)
 
     def hook_fsdp(self, fsdp: Any) -> None:
         self._note(fsdp.FullyShardedDataParallel, "__init__", Action.WRAP)
@@ -174,7 +177,7 @@ class _Events:
         self._hear_zero_grad(engines.DeepSpeedZeroOptimizer)
 
     def hook_accelerate(self, accelerators: Any) -> None:
-        self._hooks.surround(accelerators.Accelerator, "clip_grad_norm_", before=self._on_accelerator_clip)
+        self._hooks.surround(accelerators.Accelerator, "clip_grad_norm_", before=self._on_accelerator_clip, rests=True)
 
     def _note(self, owner: Any, name: str, *actions: Action) -> None:
         def note(*args: Any, **kwargs: Any) -> None:
@@ -190,11 +193,19 @@ class _Events:
 
         before = functools.partial(if_scripts_own, self._listener.before_zero_grad)
         after = functools.partial(if_scripts_own, self._listener.after_zero_grad)
-        self._hooks.surround(owner, "zero_grad", before, after)
+        self._hooks.surround(owner, "zero_grad", before, after, rests=True)
 
     def _on_added_group(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self._own_steps.forget(optimizer)
         if not serves_another(optimizer) and not contained_optimizers(optimizer):
             self._listener.added_group(optimizer)
+
+    def _on_cast(self, wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self._kind_before_cast = _kind_of_weights(wrapper)
+
+    def _on_cast_done(self, wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if _kind_of_weights(wrapper) != self._kind_before_cast:
+            self._listener.did(Action.CAST_WRAPPED)
 
     def _on_load_weights(self, module: nn.Module, state_dict: Any, strict: bool = True, assign: bool = False) -> None:
         self._listener.did(Action.LOAD_WEIGHTS)
@@ -205,13 +216,14 @@ class _Events:
         if _leaves_out_state(planner.state_dict, planner.metadata.state_dict_metadata):
             self._listener.passed_over_state()
 
-    def _on_batch(self, iterator: Any, data: Any) -> None:
+    def _on_batch(self, data: Any, iterator: Any) -> None:
         is_first = iterator._num_yielded == 1
         sampler = _shuffling_sampler(iterator._index_sampler) if is_first else None
         self._listener.fetched(Batch(data, id(iterator), is_first, sampler))
 
     def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_inside_backward():
+            self._own_steps.passes += 1
             self._listener.before_backward(tensors)
 
     def _on_backward_done(self, *args: Any, **kwargs: Any) -> None:
@@ -227,22 +239,26 @@ class _Events:
             self._listener.left_clipping_to_engine(max_norm)
 
     def _on_scaled_step(self, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        if scaler.is_enabled() and not _is_inside_deepspeed():
+        if scaler.is_enabled() and not (self._has_engine and _is_inside_deepspeed()):
             self._listener.before_scaled_step(optimizer)
 
     def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_inside_backward():
             self._listener.stepped_inside_backward()
             return None
-        if not _is_scripts_own_step(optimizer):
+        if not self._own_steps.begin(optimizer):
+            return None
+        if not any(map(callable, (*args[1:], *kwargs.values()))):  # it has no closure
+            self._listener.before_step(optimizer)
             return None
         before_step = self._hooks.quiet(functools.partial(self._listener.before_step, optimizer))
         return hook_into_step(before_step, optimizer, args, kwargs)
 
     def _on_stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not _is_inside_backward() and _is_scripts_own_step(optimizer):
+        if not _is_inside_backward() and self._own_steps.end(optimizer):
             # GradScaler lets a fused optimizer skip the step by itself.
-            self._listener.after_step(optimizer, getattr(optimizer, "found_inf", False))
+            found_inf = getattr(optimizer, "found_inf", None)
+            self._listener.after_step(optimizer, False if found_inf is None else found_inf)
 
     def _on_engine(self, engine: Any, *args: Any, **kwargs: Any) -> None:
         self._listener.did(Action.WRAP)
@@ -252,7 +268,9 @@ class _Events:
             self._listener.made_engine(engine.basic_optimizer, engine)
 
     def _on_engine_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._has_engine = True
         self._skipped_before_step = engine.skipped_steps
+        self._own_steps.forget(engine.basic_optimizer)
         self._listener.made_engine(engine.basic_optimizer, engine)  # it may be older than the hooks
         self._listener.before_step(engine.basic_optimizer)
 
@@ -268,24 +286,8 @@ def _is_inside_deepspeed() -> bool:
     return any(call_sites.package_of(frame) == "deepspeed" for frame in call_sites.frames())
 
 
-_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # that of every step which runs hooks
-
-
-def _is_scripts_own_step(optimizer: Optimizer) -> bool:
-    """Not a part of another optimizer's step, nor one that a library takes to create the state.
-
-    A container's step does not count, and those of the optimizers inside it do.
-    A count of the steps under way would go wrong once one of them raised. The stack cannot.
-    """
-    if contained_optimizers(optimizer) or serves_another(optimizer):
-        return False
-    frames = list(call_sites.frames())
-    stepping = [frame.f_locals["args"][0] for frame in frames if frame.f_code is _STEP_CODE]
-    is_nested = sum(not contained_optimizers(one) for one in stepping) > 1
-    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
-    return not is_nested and not any(
-        name.startswith(("deepspeed.", "torch.distributed.checkpoint.")) for name in modules
-    )
+def _kind_of_weights(module: nn.Module) -> set[tuple[torch.dtype, torch.device]]:
+    return {(param.dtype, param.device) for param in module.parameters()}
 
 
 def _shuffling_sampler(sampler: Any) -> DistributedSampler[Any] | None:

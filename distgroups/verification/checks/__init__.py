@@ -20,6 +20,7 @@ from distgroups.verification.checks import (
     rates,
     replicas,
     resuming,
+    same_gradients,
     shared,
     state,
     structure,
@@ -44,6 +45,7 @@ CHECKS: tuple[Check[Any], ...] = (
     *muon.CHECKS,
     *shared.CHECKS,
     # Only a watched job has what these need.
+    *same_gradients.CHECKS,
     *gradient_flow.CHECKS,
     *clipping.CHECKS,
     *updates.CHECKS,

@@ -15,11 +15,12 @@ GRADIENT_UNREDUCED = Code(
     "Let the wrapper manage them or freeze them. If they should differ, declare them in Layout(local=...).",
     severity="warning",
 )
+REDUCTION = "gradient reduction"
 
 
 def _unreduced(job: Job) -> Iterator[Fault | Checked]:
     if any(job.live.spread(param).batch_groups for param in job.params.values()):
-        yield Checked("gradient reduction")
+        yield Checked(REDUCTION)
     for name, param in job.params.items():
         if param.requires_grad and name not in job.rank_specific_names and job.live.is_unreduced(param):
             yield GRADIENT_UNREDUCED.fault(name)

@@ -14,13 +14,14 @@ from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import (
     FIRST_STEPS,
+    LONG_WAIT,
     SKIPS_SCALED,
     SKIPS_UNSCALED,
     STEPS_AT_ZERO,
     STEPS_BEFORE_RATE,
 )
 from distgroups.verification.training.look import Look
-from distgroups.verification.training.movement import STEPS_OF_EVIDENCE
+from distgroups.verification.training.movement import STEPS_OF_EVIDENCE, STEPS_OF_ZEROS
 
 UPDATE_LOST = Code(
     "update-lost",
@@ -41,6 +42,19 @@ NO_BACKWARD = Code(
     "Call loss.backward() before each step.",
     case="no backward",
 )
+ALL_FROZEN = Code(
+    "not-training",
+    "every tensor of the only optimizer is frozen",
+    "Build the optimizer from the tensors that should train, after freezing the others or adding adapters.",
+    case="frozen",
+)
+_ALL_FROZEN_SO_FAR = ALL_FROZEN.tentatively()
+ALL_ZERO = Code(
+    "not-training",
+    f"every gradient has been 0 for {STEPS_OF_ZEROS} steps",
+    "Look for a loss that is multiplied or masked to 0, or zero_grad between backward and the step.",
+    case="zeros",
+)
 AT_REST = Code(
     "not-training",
     "backward passes and steps go by, and no weight learns",
@@ -56,6 +70,7 @@ NEVER_STEPPED = Code(
     severity="warning",
     case="never stepped",
 )
+_NOT_STEPPED_SO_FAR = NEVER_STEPPED.tentatively()
 ENGINE_LEFT_BEHIND = Code(
     "not-training",
     "a DeepSpeed engine gets gradients, and another engine is stepped in its place",
@@ -136,6 +151,26 @@ def _without_gradients(job: Job) -> list[str]:
     return list(job.training.trained) if _finds_no_gradients(job) else []
 
 
+def _all_frozen(job: Job) -> Iterator[Fault]:
+    look = job.training
+    history = look.history
+    steps = history.movement.steps_all_frozen
+    if not steps or (steps < STEPS_OF_EVIDENCE and steps < history.step):
+        return
+    if any(param.requires_grad for other in look.recorder.histories for param in other.params()):
+        return
+    code = ALL_FROZEN if steps >= STEPS_OF_EVIDENCE else _ALL_FROZEN_SO_FAR
+    yield from (code.fault(name, line=history.built_at) for name, _ in job.named_params(look.optimizer))
+
+
+def _all_zero(job: Job) -> list[str]:
+    """One of several optimizers may rightly be idle."""
+    look = job.training
+    others = [other for other in look.recorder.histories if other.step and other is not look.history]
+    no_other_trains = look.history.is_alone or all(other.movement.steps_with_zeros for other in others)
+    return list(look.trained) if look.history.movement.steps_with_zeros >= STEPS_OF_ZEROS and no_other_trains else []
+
+
 def _at_rest(job: Job) -> Iterator[str | Checked | NotChecked]:
     history = job.training.history
     movement = history.movement
@@ -156,7 +191,12 @@ def _never_stepped(job: Job) -> Iterator[Fault]:
         return
     stepped_ids = {id(param) for other in look.recorder.histories if other.step for param in other.params()}
     has_others_engine = any(other.step and other.engine for other in look.recorder.histories)
-    code = ENGINE_LEFT_BEHIND if look.history.engine and has_others_engine else NEVER_STEPPED
+    if look.history.engine and has_others_engine:
+        code = ENGINE_LEFT_BEHIND
+    elif max(look.history.rounds_since_step, len(look.recorder.gradient_use.discarded)) >= LONG_WAIT:
+        code = NEVER_STEPPED
+    else:
+        code = _NOT_STEPPED_SO_FAR
     for name, trained in look.trained.items():
         had_gradient = look.history.was_cleared or look.history.movement.seen[name].has_gradient
         if had_gradient and id(trained.held.param) not in stepped_ids:
@@ -192,8 +232,10 @@ CHECKS = (
     on_all_ranks_check(UPDATE_LOST, _lost),
     on_all_ranks_check(NO_GRADIENTS, _without_gradients, of_every_tensor=True),
     on_all_ranks_check(NO_BACKWARD, _without_backward, of_every_tensor=True),
+    local_check([ALL_FROZEN, _ALL_FROZEN_SO_FAR], Needs.TRAINING, _all_frozen),
+    on_all_ranks_check(ALL_ZERO, _all_zero, of_every_tensor=True),
     on_all_ranks_check(AT_REST, _at_rest, of_every_tensor=True),
-    local_check([NEVER_STEPPED, ENGINE_LEFT_BEHIND], Needs.TRAINING, _never_stepped),
+    local_check([NEVER_STEPPED, _NOT_STEPPED_SO_FAR, ENGINE_LEFT_BEHIND], Needs.TRAINING, _never_stepped),
     local_check([ALWAYS_SKIPPED], Needs.TRAINING, _always_skipped),
     local_check([LR_ZERO, LR_MAYBE_ZERO, LR_NEVER_RISES], Needs.TRAINING, _zero_rate),
 )

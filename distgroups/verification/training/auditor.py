@@ -1,4 +1,4 @@
-"""Run the checks just before some of a job's steps.
+"""Run the checks just before some of a job's steps, and once more when it ends.
 
 The `Recorder` hears what the script does, and calls `look`. A look observes on this rank, posts the observations,
 and goes on. The last rank to post compares them, and the others learn the outcome at their next look.
@@ -6,10 +6,13 @@ and goes on. The last rank to post compares them, and the others learn the outco
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import sys
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,6 +20,7 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
+from distgroups.backends.hooks.process_groups import hear_world_end
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.backends.hooks.training_events import Action
 from distgroups.backends.models.fsdp1 import allowing_flat_parameters
@@ -32,19 +36,21 @@ from distgroups.ranks.sets import rank_set
 from distgroups.sharding.layout import Layout
 from distgroups.verification import comparison
 from distgroups.verification.check import Check, Code
+from distgroups.verification.checks import finite
 from distgroups.verification.checks.agreement import ARGUMENTS_DIFFER
-from distgroups.verification.checks.updates import NEVER_STEPPED
 from distgroups.verification.comparison import Outcome
 from distgroups.verification.coverage import NotChecked
 from distgroups.verification.job import Job, Needs
-from distgroups.verification.training.causes import with_cause
+from distgroups.verification.training.causes import Causes, with_cause
+from distgroups.verification.training.finding_log import Audience, FindingLog, Kind, Moment
 from distgroups.verification.training.history import History
 from distgroups.verification.training.ledger import Ledger
 from distgroups.verification.training.looking import take_look
 from distgroups.verification.training.peers import Peers, find_peers
 from distgroups.verification.training.recorder import Recorder
+from distgroups.verification.training.roster import MOST_OPTIMIZERS
 
-_NEWS_PATIENCE = 2.0  # seconds that a rank with a new finding waits, so that it is said once for all ranks
+_NEWS_PATIENCE = 2.0  # seconds that a rank waits for the others: with a new finding, and after its last look
 _UNUSED_TIMEOUT = 1.0
 
 
@@ -57,11 +63,11 @@ class Expectation:
     optimizers: list[Any]
     silent: frozenset[str] = frozenset()  # the codes that mean nothing here
     reworded: Mapping[str, Code] = field(default_factory=dict)  # by `Code.key`
+    lines: Mapping[Action, Line] = field(default_factory=dict)  # where the script did something to this model
 
 
-class Client(Protocol):
+class Client(Audience, Protocol):
     def expectation_for(self, history: History, histories: Sequence[History]) -> Expectation | None: ...
-    def found(self, finding: Finding) -> None: ...
     def looked(self) -> None: ...
     def stepped(self, history: History) -> None: ...
 
@@ -77,29 +83,35 @@ class Auditor:
         every: int,
         ignored: frozenset[str],
         layout: Layout,
+        last_step: int | None = None,
     ) -> None:
         """`name` is the same on every rank, and no other auditor's."""
-        self._name = name
-        self.findings: dict[tuple[str, str], Finding] = {}  # the first of each kind
         self.ledger = Ledger(checks)
         self.latest_job: Job | None = None  # only while the client is told of the look
         self.board = Board()
-        self._client = client
-        self._checks = checks
         self.ignored = ignored
         self.layout = layout
-        self._found_before_step: dict[str, set[tuple[str, str]]] = {}  # by `History.key`
+        self.stepped = client.stepped
+        self.cannot_check = self.ledger.cannot_check
+        self._name = name
+        self._client = client
+        self._checks = checks
+        self._log = FindingLog(client)
+        self._posted_at = 0.0
+        self._steps_at_end = 0  # of all optimizers, when the job last seemed to end
         self._patches = Patches()
         self.hooks = QuietHooks(
             self._patches,
-            on_error=lambda error: self.cannot_check(_describe_failure(error)),
+            on_error=self._note_failure,
             on_capture=lambda: self.cannot_check("what is captured in a CUDA graph"),
         )
-        self.recorder = Recorder(self.hooks, self, every)
+        self.recorder = Recorder(self.hooks, self, every, last_step)
+        self._causes = Causes(self.hooks, self.recorder)
+        hear_world_end(self.hooks, lambda: self.end(has_failed=isinstance(sys.exc_info()[1], Exception)))
 
-    def close(self) -> None:
-        self._patches.undo()
-        self.collect()
+    @property
+    def findings(self) -> Mapping[Kind, Finding]:
+        return self._log.findings
 
     @property
     def not_checked(self) -> list[str]:
@@ -108,122 +120,153 @@ class Auditor:
             left_out.append("agreement between ranks at some steps (they did not all take them)")
         return left_out
 
-    def cannot_check(self, what: str) -> None:
-        self.ledger.cannot_check(what)
+    def close(self, has_failed: bool = False) -> None:
+        self._patches.undo()
+        self.end(has_failed)
 
-    def stepped(self, history: History) -> None:
-        for kind in self._found_before_step.pop(history.key, ()):
-            self.findings.pop(kind, None)  # it was only late
-        self._client.stepped(history)
+    def end(self, has_failed: bool) -> None:
+        """After a failure it reads no tensor, since the device may be stuck, and says nothing that is tentative."""
+        if has_failed:
+            self._steps_at_end = self.recorder.steps
+            self.collect()
+            return
+        self.collect(max(0.0, self._posted_at + _NEWS_PATIENCE - time.monotonic()))
+        if self._steps_at_end < self.recorder.steps:
+            self._steps_at_end = self.recorder.steps
+            for history in self.recorder.histories:
+                with self._reading():
+                    self._look_after_training(history)
+        self._log.end()
 
     def collect(self, patience: float = 0.0) -> None:
         """Learn the outcomes of earlier looks."""
         for reply in self.board.collect(patience):
-            self.ledger.complete_round(reply["round"], reply["compared"])
-            self._learn(report_from(reply["report"]))
+            if reply is not None:
+                self.ledger.complete_round(reply["round"], reply["compared"])
+                self._log.learn(Moment(*reply["moment"]), report_from(reply["report"]), report_from(reply["tentative"]))
 
     def wait_for_ranks(self, world_size: int, patience: float) -> None:
         """Wait up to `patience` seconds for all ranks to call this."""
-        everyone = list(range(world_size))
-        name = f"{self._name}/end"
-        self.board.post(name, everyone, None, {}, _as_json(name, lambda summaries, fetch: Outcome(Report(), [])))
+        self.board.post(f"{self._name}/end", list(range(world_size)), None, {}, lambda messages, fetch: None)
         self.collect(patience)
 
     def look(self, history: History) -> None:
-        try:
-            with allowing_flat_parameters(), torch.no_grad():
-                self._look(history)
-        except Exception as error:
-            self.cannot_check(_describe_failure(error))
+        self._log.note_step(Moment(history.key, history.step))
+        with self._reading():
+            self._look(history)
         try:
             self._client.looked()
         finally:
             self.latest_job = None
 
+    def glance(self, history: History) -> None:
+        """Add to the history how the tensors have moved, and run no check. No other rank need do the same."""
+        with self._reading():
+            expected = self._client.expectation_for(history, self.recorder.histories)
+            if expected is not None:
+                self._open_training(expected, history)
+
+    def passed_over(self, history: History) -> None:
+        """It has begun to step, and there is no room to watch it."""
+        self._log.note_step(Moment(history.key, history.step))
+        self.cannot_check(f"more than {MOST_OPTIMIZERS} optimizers at a time")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with allowing_flat_parameters(), torch.no_grad():
+                yield
+        except Exception as error:
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.cannot_check(f"some steps ({comparison.describe_error(error)})")
+
     def _look(self, history: History) -> None:
         expected = self._client.expectation_for(history, self.recorder.histories)
         if expected is None:
             return
-        peers = find_peers(LiveModel(expected.model))
-        job = self._open_job(expected, history, peers)
+        job, peers = self._open_training(expected, history)
+        self.latest_job = job if Needs.TRAINING in job.has else None
         observed = comparison.observe(self._checks, job, goes_on_after_errors=True)
         unspoken = [NotChecked(code, "ignored") for code in job.ignored - self.ignored]
         observed = observed._replace(not_checked=[one for one in observed.not_checked if one not in unspoken])
 
+        moment = Moment(history.key, history.step)
+        lines = self._causes.lines_at_look(history, expected.model, job.live.root.module) | dict(expected.lines)
+        compare = functools.partial(_compare, self._checks, expected, job.ignored, history.step, lines)
         summary, values = comparison.pack(self._checks, observed)
-        compare = functools.partial(
-            self._compare, expected, job.ignored, history.step, self._lines(expected, job, history)
-        )
-        alone = compare({this_rank(): summary}, values.get).report
-        if history.step == 0:
-            news = {finding.kind for finding in alone.findings} - self.findings.keys()
-            self._found_before_step[history.key] = news & {(NEVER_STEPPED.name, NEVER_STEPPED.severity)}
+        alone = compare({this_rank(): summary}, values.get)
         # Without a wrapper, the ranks can still be compared in how they shuffle and whether they share gradients.
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
         name = self._round_name(history, peers, members) if len(members) > 1 else None
         self.ledger.add_look(history, observed, len(peers.ranks), name)
         if name is not None:
-            self.board.post(name, sorted(members), summary, values, _as_json(name, compare))
-            has_news = any(finding.kind not in self.findings for finding in alone.findings)
-            self.collect(_NEWS_PATIENCE if has_news else 0.0)
-        self._learn(alone)
+            self.board.post(name, sorted(members), summary, values, _as_json(name, moment, compare))
+            self._posted_at = time.monotonic()
+            self.collect(_NEWS_PATIENCE if self._log.has_news(alone.report) else 0.0)
+        self._log.learn(moment, alone.report, alone.tentative)
 
-    def _open_job(self, expected: Expectation, history: History, peers: Peers) -> Job:
-        ignored = self.ignored | expected.silent | {ARGUMENTS_DIFFER.name}
-        ranks = Ranks("watch", self.layout.group, _UNUSED_TIMEOUT)  # for who they are; it makes no exchange
-        job = Job(
-            expected.plan_or_catalog, expected.model, expected.optimizers, True, ignored, self.layout, ranks, peers
-        )
+    def _look_after_training(self, history: History) -> None:
+        """Only for NaN and inf. By now a script may rightly have loaded, merged or averaged weights on one rank."""
+        checks = [check for check in self._checks if check in finite.CHECKS]
+        if not checks or not history.step or not history.is_watched:
+            return
+        expected = self._client.expectation_for(history, self.recorder.histories)
+        if expected is not None:
+            job = self._open_job(expected, find_peers(LiveModel(expected.model)))
+            summary, values = comparison.pack(checks, comparison.observe(checks, job))
+            outcome = _compare(checks, expected, job.ignored, history.step, {}, {this_rank(): summary}, values.get)
+            self._log.learn(Moment(history.key, history.step), outcome.report, outcome.tentative)
+
+    def _open_training(self, expected: Expectation, history: History) -> tuple[Job, Peers]:
+        peers = find_peers(LiveModel(expected.model))
+        job = self._open_job(expected, peers)
         if Needs.OPTIMIZER in job.has:
             job.add_training(take_look(job, history, self.recorder, peers))
-            self.latest_job = job
-        return job
+        return job, peers
 
-    def _lines(self, expected: Expectation, job: Job, history: History) -> dict[Action, Line]:
-        lines = dict(self.recorder.lines)
-        if history.built_at is not None:
-            lines[Action.BUILD_OPTIMIZER] = history.built_at
-        first_module = self.recorder.first_module and self.recorder.first_module()
-        is_inside_wrapper = first_module is job.live.root.module and first_module is not expected.model
-        if is_inside_wrapper and Action.FORWARD in lines:
-            lines[Action.BYPASS_WRAPPER] = lines[Action.FORWARD]
-        return lines
-
-    def _compare(
-        self,
-        expected: Expectation,
-        ignored: frozenset[str],
-        step: int,
-        lines: Mapping[Action, Line],
-        summaries: dict[int, Any],
-        fetch: Callable[[str], Any],
-    ) -> Outcome:
-        report, compared = comparison.compare_packed(self._checks, ignored, expected.reworded, summaries, fetch)
-        findings = tuple(with_cause(one, step, lines) for one in report.findings)
-        return Outcome(dataclasses.replace(report, findings=findings), compared)
+    def _open_job(self, expected: Expectation, peers: Peers) -> Job:
+        ignored = self.ignored | expected.silent | {ARGUMENTS_DIFFER.name}
+        ranks = Ranks("watch", self.layout.group, _UNUSED_TIMEOUT)  # for who they are; it makes no exchange
+        return Job(
+            expected.plan_or_catalog, expected.model, expected.optimizers, True, ignored, self.layout, ranks, peers
+        )
 
     def _round_name(self, history: History, peers: Peers, members: frozenset[int]) -> str:
         """Ranks that have taken different numbers of steps, as after DDP's `join`, still agree on the clock."""
-        moment = f"{self._name}/{history.key}/{replicas_key(members)}/{peers.clock}"
+        prefix = f"{self._name}/{history.key}/{replicas_key(members)}/{peers.clock}"
         if peers.clock is None:
-            return f"{moment}/{history.step}"
+            return f"{prefix}/{history.step}"
         history.looks_at_clock = Counter({peers.clock: history.looks_at_clock[peers.clock] + 1})
-        return f"{moment}/{history.looks_at_clock[peers.clock]}"
-
-    def _learn(self, report: Report) -> None:
-        for finding in report.findings:
-            if finding.kind not in self.findings:
-                self.findings[finding.kind] = finding
-                self._client.found(finding)
+        return f"{prefix}/{history.looks_at_clock[peers.clock]}"
 
 
-def _as_json(round_name: str, compare: Callable[..., Outcome]) -> Reducer:
+def _compare(
+    checks: Sequence[Check[Any]],
+    expected: Expectation,
+    ignored: frozenset[str],
+    step: int,
+    lines: Mapping[Action, Line],
+    summaries: dict[int, Any],
+    fetch: Callable[[str], Any],
+) -> Outcome:
+    def with_causes(report: Report) -> Report:
+        return dataclasses.replace(report, findings=tuple(with_cause(one, step, lines) for one in report.findings))
+
+    outcome = comparison.compare_packed(checks, ignored, expected.reworded, summaries, fetch)
+    return outcome._replace(report=with_causes(outcome.report), tentative=with_causes(outcome.tentative))
+
+
+def _as_json(round_name: str, moment: Moment, compare: Callable[..., Outcome]) -> Reducer:
     def reduce(summaries: dict[int, Any], fetch: Callable[[str], Any]) -> dict[str, Any]:
-        report, compared = compare(summaries, fetch)
-        return {"round": round_name, "report": dataclasses.asdict(report), "compared": compared}
+        outcome = compare(summaries, fetch)
+        return {
+            "round": round_name,
+            "moment": moment,
+            "report": dataclasses.asdict(outcome.report),
+            "tentative": dataclasses.asdict(outcome.tentative),
+            "compared": outcome.compared,
+        }
 
     return reduce
-
-
-def _describe_failure(error: Exception) -> str:
-    return f"some steps ({comparison.describe_error(error)})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,8 @@ from distgroups.verification.training.movement import Movement
 FIRST_STEPS = 10  # each of them is looked at
 STEPS_AT_ZERO = 5
 STEPS_BEFORE_RATE = 10
-STEPS_LEFT_BEHIND = 8
-STEPS_LEFT_BEHIND_AND_CLEARED = 99  # a GAN's generator may rightly sit out many
+ROUNDS_LEFT_BEHIND = 8
+LONG_WAIT = 99  # rounds or passes without a step. A GAN's generator may rightly sit out many.
 PASSES_WITHOUT_STEP = 10
 SKIPS_UNSCALED = 5
 SKIPS_SCALED = 50  # by then a loss scale has been halved to nothing
@@ -53,18 +53,28 @@ class Load(NamedTuple):
 
 
 @dataclass
+class Tally:
+    """What the process has done so far, with all of its optimizers."""
+
+    passes: int = 0
+    steps: int = 0
+    rounds: int = 0  # a new one begins when an optimizer steps that has stepped in this one
+
+
+@dataclass
 class History:
     key: str  # the same on every rank that built this optimizer
     optimizer: weakref.ref[torch.optim.Optimizer]
     built_at: Line | None
+    tally: Tally
+    is_watched: bool = True  # otherwise its steps are only counted
     built: list[BuiltGroup] = field(default_factory=list)
     grew_late: bool = False  # it was given a group after its first step
     engine: weakref.ref[nn.Module] | None = None
     load: Load | None = None
 
     step: int = 0  # the number of its latest step, from 1
-    passes_since_step: int = 0
-    others_steps: int = 0  # how many steps other optimizers have taken since its last
+    at_step: Tally = field(init=False)  # as of its latest step, or of when it was built
     is_alone: bool = True  # no other optimizer stepped between its last two steps
     was_cleared: bool = False  # the script has called zero_grad on its gradients
     skipped_last_step: bool | torch.Tensor = False
@@ -83,6 +93,27 @@ class History:
     looks_at_clock: Counter[int] = field(default_factory=Counter)  # only the latest, as in `Peers.clock`
     wants_look: bool = False  # at its next step, whether or not one is due
 
+    def __post_init__(self) -> None:
+        self.at_step = replace(self.tally)
+
+    @property
+    def passes_since_step(self) -> int:
+        return self.tally.passes - self.at_step.passes
+
+    @property
+    def rounds_since_step(self) -> int:
+        return self.tally.rounds - self.at_step.rounds
+
+    def count_step(self) -> bool:
+        """Returns whether the step begins a round."""
+        tally, at_step = self.tally, self.at_step
+        begins_round = at_step.rounds == tally.rounds
+        self.is_alone = at_step.steps == tally.steps
+        self.step += 1
+        at_step.steps = tally.steps = tally.steps + 1
+        at_step.rounds = tally.rounds = tally.rounds + begins_round
+        return begins_round
+
     def live_engine(self) -> nn.Module | None:
         return None if self.engine is None else self.engine()
 
@@ -95,13 +126,33 @@ class History:
         return [] if optimizer is None else [param for one in optimizer.param_groups for param in one["params"]]
 
     def note_rates(self, optimizer: torch.optim.Optimizer) -> None:
-        rates = current_rates(optimizer)
-        if all(rate is not None and abs(rate) < _ZERO_RATE for rate in rates):
-            self.steps_at_zero_rate += self.has_had_rate
-            self.steps_before_rate += not self.has_had_rate and self.skipped_last_step is False
+        """A rate that has stayed at 0 for long enough asks for a look."""
+        for param_group in optimizer.param_groups:
+            rate = host_number(param_group.get("lr"))
+            if rate is None or not abs(rate) < _ZERO_RATE:
+                self.has_had_rate = True
+                self.steps_at_zero_rate = 0
+                return
+        if self.has_had_rate:
+            self.steps_at_zero_rate += 1
+            self.wants_look |= self.steps_at_zero_rate == STEPS_AT_ZERO
         else:
-            self.has_had_rate = True
-            self.steps_at_zero_rate = 0
+            self.steps_before_rate += self.skipped_last_step is False
+            self.wants_look |= self.steps_before_rate == STEPS_BEFORE_RATE
+
+    def end_step(self, was_skipped: bool | torch.Tensor) -> None:
+        """Steps that have been skipped for long enough ask for a look."""
+        self.at_step.passes = self.tally.passes
+        self.skipped_last_step = was_skipped
+        if was_skipped is False:
+            self.skips_in_a_row = self.fused_skips_in_a_row = 0
+        elif isinstance(was_skipped, torch.Tensor):
+            self.skips_in_a_row = 0
+            self.fused_skips_in_a_row = (self.fused_skips_in_a_row + 1) * was_skipped.ne(0)
+        else:
+            self.skips_in_a_row += 1
+            self.fused_skips_in_a_row = 0
+            self.wants_look |= self.skips_in_a_row in (SKIPS_UNSCALED, SKIPS_SCALED)
 
 
 def describe_group(param_group: dict[str, Any]) -> BuiltGroup:
@@ -120,5 +171,7 @@ def current_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:
 
 def host_number(value: Any) -> float | None:
     """None unless it can be read without waiting for a device."""
+    if isinstance(value, (float, int)):
+        return float(value)
     is_host_scalar = isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1
-    return float(value) if is_host_scalar or isinstance(value, int | float) else None
+    return float(value) if is_host_scalar else None

@@ -44,7 +44,7 @@ class Ledger:
             if check.when is When.ANY_OBSERVED and (peers == 1 or not check.needs_all_variants):
                 coverage.add(checked)
             else:
-                coverage.add(NotChecked(one.what, _NOT_COMPARED) for one in checked)
+                coverage.add(NotChecked(one.what, _NOT_COMPARED, one.names) for one in checked)
                 claimed[number] = checked
         coverage.add(observed.not_checked)
         if round_name is not None:
@@ -71,9 +71,8 @@ class Ledger:
         for title, coverage in self._by_optimizer.items():
             for omission in coverage.not_checked:
                 is_ambiguous = omission.what in checked and not omission.names
-                left_out.append(
-                    str(omission._replace(what=f"{omission.what} for {title}") if is_ambiguous else omission)
-                )
+                what = f"{omission.what} for {title}" if is_ambiguous else omission.what
+                left_out.append(str(omission._replace(what=what)))
         return list(dict.fromkeys(left_out))
 
 

@@ -76,7 +76,9 @@ def _read_whole(look: Look, gradients: Tensors, sampled: Tensors) -> WholeReadin
         checksums = tuple(one.checksum for one in scan(one.stepped for one in look.trained.values()))
     are_readable = bool(gradients) and not any(one.is_gradient_hidden for one in look.trained.values())
     seem_zero = are_readable and not any(values.any() for values in sampled.values())
-    return WholeReading(checksums, seem_zero and not _names_not_zero(gradients))
+    params = look.history.params()
+    is_all_frozen = bool(params) and not any(param.requires_grad or param.grad is not None for param in params)
+    return WholeReading(checksums, seem_zero and not _names_not_zero(gradients), is_all_frozen)
 
 
 def _names_with_gradient(live: LiveModel, look: Look, gradients: Tensors, sampled: Tensors) -> set[str]:

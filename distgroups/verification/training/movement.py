@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 STEPS_OF_EVIDENCE = 4
+STEPS_OF_ZEROS = 100  # a few steps may rightly have nothing to learn, as when all rewards are equal
 
 
 class Seen(NamedTuple):
@@ -29,6 +30,7 @@ class WholeReading(NamedTuple):
 
     checksums: tuple[int, ...] | None  # of the weights
     gradients_are_zero: bool
+    is_all_frozen: bool  # no tensor of the optimizer wants a gradient, or has been given one
 
 
 class Movement:
@@ -44,10 +46,13 @@ class Movement:
         self.steps_without_gradients = 0  # in a row, among those
         self.steps_without_backward = 0  # in a row, with a rate, no gradient and no movement
         self.steps_with_rate = 0
+        self.steps_with_zeros = 0  # in a row, up to the latest look, in which every gradient was 0
+        self.steps_all_frozen = 0  # in a row, up to the latest look, although backward passes ran
+        self.needs_glance = False  # at the next step, only to keep `steps_with_zeros` up
         self.rate_is_rising = False
         self._had_backward = False
         self._looks_without_gradients = 0
-        self._whole = WholeReading(None, False)
+        self._whole = WholeReading(None, False, False)
 
     def add(self, seen: Mapping[str, Seen], whole: WholeReading, had_backward: bool, skipped_last_step: bool) -> None:
         if not skipped_last_step:
@@ -56,14 +61,18 @@ class Movement:
         self.looks_with_gradient.update(name for name, one in seen.items() if one.has_gradient)
         lacks_gradients = bool(seen) and not any(one.has_gradient for one in seen.values())
         self._looks_without_gradients = self._looks_without_gradients + 1 if lacks_gradients else 0
+        self.steps_with_zeros = self.steps_with_zeros + 1 if whole.gradients_are_zero else 0
+        self.steps_all_frozen = self.steps_all_frozen + 1 if whole.is_all_frozen and had_backward else 0
+        self.needs_glance = 0 < self.steps_with_zeros < STEPS_OF_ZEROS
         self.seen = seen
         self._whole = whole
         self._had_backward = had_backward
 
     @property
     def needs_another_look(self) -> bool:
-        """Whether the gradients have stopped coming, for too short a time to say so."""
-        return 0 < self._looks_without_gradients <= STEPS_OF_EVIDENCE + 1
+        """Whether the gradients have stopped coming, and the next step may be the one that proves it."""
+        has_none = 0 < self._looks_without_gradients <= STEPS_OF_EVIDENCE + 1
+        return has_none or 0 < self.steps_all_frozen < STEPS_OF_EVIDENCE or self.steps_with_zeros == STEPS_OF_ZEROS - 1
 
     def _compare(self, before: Mapping[str, Seen], after: Mapping[str, Seen], whole: WholeReading) -> None:
         names = [name for name in before if name in after]
