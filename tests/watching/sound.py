@@ -491,9 +491,8 @@ def averaged(gradient):
 @sound()
 def a_frozen_heap(backend):
     run = Run(backend)
-    gc.freeze()
+    gc.freeze()  # for good: to thaw would take in all that the ranks were forked with, and slow each later script
     run.train()
-    gc.unfreeze()
 
 
 @sound()
