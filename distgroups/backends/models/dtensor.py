@@ -44,13 +44,13 @@ class DTensorAdapter(Adapter):
     def visit(self, module: Any) -> None:
         self._units.append(module)
         for record in records_of(module):
-            self._fully_sharded[id(record.parameter)] = record.batch_mesh
-            self._batch_meshes[id(record.batch_mesh)] = record.batch_mesh
+            parameter, batch_mesh, is_gathered = record.parameter, record.batch_mesh, record.is_gathered
+            self._fully_sharded[id(parameter)] = self._batch_meshes[id(batch_mesh)] = batch_mesh
             for owner, attribute in record.slots:
                 self._records[id(owner), attribute] = record
                 # After a forward pass the modules may hold gathered copies, which no optimizer should see.
-                if record.is_gathered:
-                    self._hidden_parameters[id(owner)][attribute] = record.parameter
+                if is_gathered:
+                    self._hidden_parameters[id(owner)][attribute] = parameter
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, self._dtensor_class)
@@ -75,14 +75,16 @@ class DTensorAdapter(Adapter):
 
     def _shard(self, tensor: Any) -> _Shard:
         """A model's layers repeat a few shapes, and a parameter is asked about again for each of its moments."""
-        if id(tensor) not in self._shards_by_id:
+        its_id = id(tensor)
+        shard = self._shards_by_id.get(its_id)
+        if shard is None:
             key = (id(tensor.device_mesh), tensor.placements, tensor.shape)
-            if key not in self._shards:
-                self._shards[key] = _Shard(region_of(tensor), self.spread(tensor).replicas)
-            if id(tensor) not in self._fully_sharded:  # so it may be gone soon, and its id be another's
-                return self._shards[key]
-            self._shards_by_id[id(tensor)] = self._shards[key]
-        return self._shards_by_id[id(tensor)]
+            shard = self._shards.get(key)
+            if shard is None:
+                shard = self._shards[key] = _Shard(region_of(tensor), self.spread(tensor).replicas)
+            if its_id in self._fully_sharded:  # any other may be gone soon, and its id be another's
+                self._shards_by_id[its_id] = shard
+        return shard
 
     def gradient_needs_collective(self, tensor: Any) -> bool:
         return tensor.grad is not None and tensor.grad.placements != tensor.placements
@@ -133,11 +135,10 @@ def _spread(tensor: Any, batch_mesh: Any) -> Spread:
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None:
         return Spread(_ranks_in(mesh), only_this_rank(), state_peers=())
-    same_shard = _ranks_along(mesh, [placement.is_replicate() for placement in tensor.placements])
-    one_copy = _ranks_along(mesh, [not placement.is_replicate() for placement in tensor.placements])
+    is_copied = tuple(placement.is_replicate() for placement in tensor.placements)
     return Spread(
         holders=_ranks_in(mesh),
-        replicas=rank_set(_counterparts(one_copy).union(same_shard)),
+        replicas=_replicas(mesh, is_copied, this_rank(), dist.get_world_size()),
         state_peers=(None,),
         process_groups=tuple(mesh.get_all_groups()),
         batch_groups=() if batch_mesh is None else tuple(batch_mesh.get_all_groups()),
@@ -149,29 +150,35 @@ def _ranks_in(mesh: Any) -> frozenset[int]:
     return rank_set(mesh.mesh.flatten().tolist())
 
 
+@functools.lru_cache(maxsize=32)  # it takes a pass over all ranks, and a run asks at every save
+def _replicas(mesh: Any, is_copied: tuple[bool, ...], rank: int, world_size: int) -> frozenset[int]:
+    one_copy = _ranks_along(mesh, [not along for along in is_copied])
+    return rank_set(_counterparts(one_copy, rank, world_size).union(_ranks_along(mesh, is_copied)))
+
+
 def _ranks_along(mesh: Any, free_dims: Sequence[bool]) -> list[int]:
     """The ranks whose coordinates differ from this rank's only in the dimensions that are marked free."""
     index = [slice(None) if is_free else at for is_free, at in zip(free_dims, mesh.get_coordinate(), strict=True)]
     return mesh.mesh[tuple(index)].flatten().tolist()
 
 
-def _counterparts(one_copy: list[int]) -> frozenset[int]:
+def _counterparts(one_copy: list[int], rank: int, world_size: int) -> frozenset[int]:
     """The ranks that stand where this one does in the other copies, given the ranks that make up its own.
 
     A tensor on a slice of a mesh is repeated on the other slices, which its placements do not say: a norm
     that FSDP2 shards over "dp" is the same along "tp". Slices tile the world, so they can be found from one.
     """
     first = min(one_copy)
-    uncovered = set(range(dist.get_world_size()))
+    uncovered = set(range(world_size))
     found = set()
-    for origin in range(dist.get_world_size()):
+    for origin in range(world_size):
         if origin not in uncovered:
             continue
-        tile = {origin + rank - first for rank in one_copy}
+        tile = {origin + member - first for member in one_copy}
         if not tile <= uncovered:
             return frozenset()  # a hand-made mesh, with no slices beside it
         uncovered -= tile
-        found.add(origin + this_rank() - first)
+        found.add(origin + rank - first)
     return frozenset(found)
 
 

@@ -5,6 +5,7 @@ The model's own `state_dict()` cannot be used: a wrapper's may gather every weig
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,7 +46,10 @@ def module_values(live: LiveModel) -> dict[str, ModuleValue]:
     refs = live.parameters | live.buffers
     known_tensors = {id(ref.tensor) for ref in refs.values()}
     found = {}
+    is_custom = functools.cache(_has_custom_state)
     for name, module in reversed(live.modules.items()):  # inner modules first, so that a value goes to its maker
+        if not (module._state_dict_hooks or is_custom(type(module))):
+            continue
         for local_key, value in _custom_state(module).items():
             key = _without_wrappers(f"{name}." if name else "", local_key, live.modules)
             is_weight = key in refs or id(value) in known_tensors or is_dtensor(value)
@@ -71,8 +75,15 @@ def has_buffer(place: ModuleValue) -> bool:
     return place.module._buffers.get(place.local_key) is not None
 
 
+def _has_custom_state(module_class: type) -> bool:
+    """False of a class that leaves all of its state dict to torch."""
+    cls = unsharded_class(module_class)
+    methods = ("state_dict", "get_extra_state", "_save_to_state_dict")
+    return any(getattr(cls, method) is not getattr(nn.Module, method) for method in methods)
+
+
 def _custom_state(module: nn.Module) -> dict[str, Any]:
-    """A module's part of the state dict. Empty for one that leaves all of it to torch. It runs the user's code."""
+    """A module's part of the state dict. It runs the user's code."""
     cls: Any = unsharded_class(type(module))
     state: dict[str, Any] = {}
     if cls.state_dict is not nn.Module.state_dict or module._state_dict_hooks:

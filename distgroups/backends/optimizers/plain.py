@@ -10,7 +10,6 @@ import torch
 
 from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerParam
 from distgroups.base.patches import Patches
-from distgroups.sharding.pieces import Piece
 
 if TYPE_CHECKING:
     from distgroups.backends.models.live import LiveModel
@@ -40,10 +39,8 @@ class TorchOptimizer(OptimizerAdapter):
     def _find_params(self) -> Iterator[OptimizerParam]:
         for group_index, param_group in enumerate(self.param_groups):
             for param in param_group["params"]:
-                yield OptimizerParam(param, group_index, param, functools.partial(self._piece_like, param))
-
-    def _piece_like(self, param: torch.Tensor, other: torch.Tensor) -> Piece:
-        return self._live.adapter(param).piece_like(param, other)
+                piece_in = functools.partial(self._live.adapter(param).piece_like, param)
+                yield OptimizerParam(param, group_index, param, piece_in)
 
     def add_step_pre_hook(self, patches: Patches, hook: Callable[[], Any]) -> None:
         patches.on_undo(self.inner.register_step_pre_hook(functools.partial(hook_into_step, hook)).remove)

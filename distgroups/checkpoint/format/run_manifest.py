@@ -115,6 +115,16 @@ class RunManifest(SealedRecord):
         """It has the id alone, or "" for another tool's model."""
         return {"save_id": stored or None} if isinstance(stored, str) else stored
 
+    def tensors_in(self, tensor_set: int) -> list[int]:
+        """Indices into `tensors`. Raises `ValueError` if there is no such tensor."""
+        numbers: list[int] = []
+        for part in self.tensor_sets[tensor_set].split(","):
+            first, _, last = part.partition("-")
+            if int(last or first) >= len(self.tensors):
+                raise ValueError(f"there is no tensor number {last or first}")
+            numbers += range(int(first), int(last or first) + 1)
+        return numbers
+
     @property
     def not_finite_keys(self) -> list[str]:
         return self.nan_keys + self.inf_keys
@@ -151,14 +161,3 @@ def write_ranges(ascending: Iterable[int]) -> str:
         else:
             ranges.append(_Range(number, number))
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
-
-
-def read_ranges(text: str, limit: int) -> list[int]:
-    """Raises `ValueError` unless all are below `limit`."""
-    numbers: list[int] = []
-    for part in text.split(","):
-        first, _, last = part.partition("-")
-        if int(last or first) >= limit:
-            raise ValueError(f"there is no tensor number {last or first}")
-        numbers += range(int(first), int(last or first) + 1)
-    return numbers

@@ -34,7 +34,7 @@ def flatten(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_field(value: Any) -> bool:
-    if type(value) in NUMBER_TYPES or (isinstance(value, torch.Tensor) and value.layout == torch.strided):
+    if (isinstance(value, torch.Tensor) and value.layout is torch.strided) or type(value) in NUMBER_TYPES:
         return True
     try:
         values.encode(list(value) if _is_dict(value) else [] if _is_sequence(value) else value, tensors={})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distgroups.base.collector import gc_paused
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
 from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
@@ -68,6 +69,7 @@ class Snapshots:
         for buffer in (self._piece_buffer, self._copy_buffer, self._object_buffer):
             buffer.release()
 
+    @gc_paused()
     def take(self, step: int, ranks: Ranks) -> Snapshot:
         """Collective. Each rank copies as was agreed for the last save, and one exchange shows if that was right."""
         if self._disk is None:

@@ -103,11 +103,12 @@ def describe_tensors(catalog: Catalog, live: LiveModel) -> State:
         raise CheckpointError(
             f"{name_list(on_meta)} are on the meta device. Call distgroups.materialize(model, device) first."
         )
-    weights = {
-        name: Weight(refs, live.shape(refs[0].tensor), live.piece(refs[0].tensor), name in live.parameters)
-        for name, refs in refs_by_name.items()
-    }
-    in_weights = {ref.name for refs in refs_by_name.values() for ref in refs}
+    weights = {}
+    for name, refs in refs_by_name.items():
+        tensor = refs[0].tensor
+        adapter = live.adapter(tensor)
+        weights[name] = Weight(refs, adapter.shape(tensor), adapter.piece(tensor), name in live.parameters)
+    in_weights = {alias for buffer in catalog.buffers if buffer.name in weights for alias in buffer.aliases}
     other_buffers = {
         name: ModuleValue.of_buffer(ref)
         for name, ref in live.buffers.items()

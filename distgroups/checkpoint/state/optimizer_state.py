@@ -57,7 +57,9 @@ class NamedParam(NamedTuple):
     @property
     def state(self) -> dict[str, Any]:
         """As flat fields."""
-        return {**state_fields.flatten(self.optimizer.state_of(self.held)), **self.added_fields}
+        fields = state_fields.flatten(self.optimizer.state_of(self.held))
+        fields.update(self.added_fields)
+        return fields
 
     @property
     def delegate(self) -> torch.optim.Optimizer:
@@ -104,9 +106,11 @@ def require_readable_moments(params: Sequence[NamedParam]) -> None:
 
 def describe_groups(optimizers: Sequence[OptimizerAdapter], params: Sequence[NamedParam]) -> list[SavedGroup]:
     members = defaultdict(list)
+    additions = {}
     for param in params:
-        members[id(param.param_group)].append(param.name)
-    additions = {id(param.param_group): param.additions for param in params}
+        its_group = id(param.param_group)
+        members[its_group].append(param.name)
+        additions[its_group] = param.additions
     return [
         SavedGroup(
             optimizer_class=type(optimizer.delegate(index)).__name__,
@@ -185,16 +189,18 @@ class _Fields(NamedTuple):
 def _likeness(param: NamedParam, state: Mapping[str, Any]) -> Hashable:
     """Equal for parameters whose fields are described alike. Only states like Adam's are known to be."""
     stepped = param.held.stepped
+    if not stepped.is_contiguous():
+        return param.name
     shape = param.for_state.stepped.shape
     likeness: list[Hashable] = [stepped.dtype, param.held.param.dtype]
     for field, value in state.items():
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        if is_dense and value.ndim > 0 and value.shape == shape and value.is_contiguous() and stepped.is_contiguous():
-            likeness.append((field, value.dtype))
-        elif field == "step" and is_dense and value.ndim == 0:
+        if field == "step" and is_dense and value.ndim == 0:
             likeness.append((field, value.dtype, value.item()))
         elif field == "step" and type(value) is int:
             likeness.append((field, int, value))
+        elif is_dense and shape != () and value.shape == shape and value.is_contiguous():
+            likeness.append((field, value.dtype))
         else:
             return param.name
     return tuple(likeness)

@@ -12,7 +12,7 @@ import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.checkpoint.format.manifest import damaged_manifest
-from distgroups.checkpoint.format.run_manifest import MANIFEST, SavedTensor, rank_file, read_ranges
+from distgroups.checkpoint.format.run_manifest import MANIFEST, SavedTensor, rank_file
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.storage.locations import FileLocation
@@ -58,8 +58,8 @@ class RankFiles(contextlib.ExitStack):
         self._sets_by_key: dict[str, list[int]] = defaultdict(list)
         tensors = self.manifest.tensors
         try:
-            for set_number, text in enumerate(self.manifest.tensor_sets):
-                for number in read_ranges(text, len(tensors)):
+            for set_number in range(len(self.manifest.tensor_sets)):
+                for number in self.manifest.tensors_in(set_number):
                     self._sets_by_key[tensors[number].key].append(set_number)
         except ValueError as error:
             raise damaged_manifest(self._storage.path(MANIFEST), error) from error
