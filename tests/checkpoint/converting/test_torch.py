@@ -28,7 +28,7 @@ from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.loading import load
 from distgroups.checkpoint.state.job import Job as Target
 from distgroups.checkpoint.storage import progress
-from distgroups.checkpoint.storage.local import LocalFile
+from distgroups.checkpoint.storage.local_file import LocalFile
 from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors as stored_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
