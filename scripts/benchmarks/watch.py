@@ -1,8 +1,11 @@
-"""What `watch` costs SmolLM2-135M on two ranks, after its first ten steps.
+"""What `watch` costs after its first ten steps: a step without a look at several numbers of tensors, and SmolLM2-135M.
 
-Steps vary by more than the cost, so the time inside its hooks is measured, and not the difference of two runs.
+Most steps vary by more than the cost, so the time inside the hooks is measured. The smallest is also timed whole.
+Pass "steps" to leave SmolLM2 out.
 """
 
+import contextlib
+import io
 import statistics
 import subprocess
 import sys
@@ -19,6 +22,7 @@ from distgroups.verification.training.history import FIRST_STEPS
 from scripts.benchmarks.measuring import extra_megabytes, on_ranks, seconds, smol
 
 USUAL_PERIOD = 100
+NEVER = 10**9
 MEASURED_PERIOD = 16  # steps 11 to 16 hold one look, the steps that lead up to it, and some that are only counted
 
 
@@ -42,7 +46,7 @@ class HookClock:
 
     def installed(self):
         quiet = QuietHooks.quiet
-        return mock.patch.object(QuietHooks, "quiet", lambda hooks, function: self._timed(quiet(hooks, function)))
+        return mock.patch.object(QuietHooks, "quiet", lambda *args, **kwargs: self._timed(quiet(*args, **kwargs)))
 
     def _timed(self, hook):
         def timed(*args, **kwargs):
@@ -87,6 +91,57 @@ def measure(wrap, make_model, tokens=128, weigh=extra_megabytes):
     return Cost(statistics.median(own_work), sum(in_hooks), min(in_hooks), max(rises))
 
 
+def small_job(tensors):
+    """Returns a function that takes a step. It fetches from a loader and clips, so that every hook has its turn."""
+    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(tensors // 2))
+    optimizer = torch.optim.AdamW(layers.parameters(), lr=1e-5)
+    batches = iter(torch.utils.data.DataLoader(torch.randn(10_000, 4), batch_size=4))
+
+    def step():
+        batch = next(batches)
+        torch.stack([layer(batch) for layer in layers]).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(layers.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(FIRST_STEPS + 1):
+        step()
+    return step
+
+
+def seconds_in_hooks(tensors, steps):
+    """The median, of steps without a look."""
+    clock, in_hooks = HookClock(), []
+    with clock.installed(), dg.watch(every=NEVER) as watcher:
+        step = small_job(tensors)
+        for _ in range(steps):
+            clock.seconds = 0.0
+            step()
+            in_hooks.append(clock.seconds)
+    assert not watcher.report.findings, watcher.report
+    return statistics.median(in_hooks)
+
+
+def whole_steps(tensors=2, rounds=9, steps=500):
+    """The median step unwatched and watched, in the best of several runs that take turns."""
+    medians = {False: [], True: []}
+    for _ in range(rounds):
+        for is_watched, its_medians in medians.items():
+            with dg.watch(every=NEVER) if is_watched else contextlib.nullcontext():
+                step = small_job(tensors)
+                its_medians.append(statistics.median(seconds(step) for _ in range(steps)))
+    return min(medians[False]), min(medians[True])
+
+
+def print_steps_without_a_look():
+    torch.set_num_threads(1)
+    with contextlib.redirect_stderr(io.StringIO()):
+        for tensors, steps in {2: 500, 20: 500, 200: 100, 2000: 30, 10_000: 10}.items():
+            print(f"{tensors} tensors: {seconds_in_hooks(tensors, steps) * 1e6:.0f} us in the hooks")
+        unwatched, watched = whole_steps()
+    print(f"a whole step of 2 tensors: {unwatched * 1e6:.0f} us, and {watched * 1e6:.0f} us watched")
+
+
 def smol_fp32():
     return smol(torch.float32)
 
@@ -102,6 +157,10 @@ def import_megabytes():
 
 
 if __name__ == "__main__":
+    print_steps_without_a_look()
+    if sys.argv[1:] == ["steps"]:
+        sys.exit()
+
     from scripts.benchmarks import watch  # the ranks find the functions under this name
     from tests.support import jobs
 
@@ -110,6 +169,6 @@ if __name__ == "__main__":
         cost = on_ranks(2, watch.measure, wrap, watch.smol_fp32)
         print(
             f"{name}: a step {cost.step_seconds:.2f} s, a look {cost.look_seconds * 1e3:.0f} ms, "
-            f"another step {cost.idle_seconds * 1e3:.2f} ms: {cost.share_of_step:.2%} with a look every "
+            f"another step {cost.idle_seconds * 1e6:.0f} us: {cost.share_of_step:.2%} with a look every "
             f"{USUAL_PERIOD} steps; {cost.megabytes:.0f} MB"
         )
