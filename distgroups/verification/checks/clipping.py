@@ -9,6 +9,7 @@ from distgroups.backends.hooks.training_events import engine_clipping
 from distgroups.base.call_sites import Line
 from distgroups.base.text import format_value
 from distgroups.verification.check import Code, Fault, local_check
+from distgroups.verification.coverage import Checked, NotChecked, needs_steps
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import Clip
 
@@ -27,6 +28,7 @@ CLIP_NOT_IN_CONFIG = Code("clip-empty", "clipping reaches no gradient", _SET_IN_
 CLIP_OVERRIDDEN = Code(
     "clip-empty", "the script's clipping has no effect", _SET_IN_CONFIG, severity="warning", case="other norm"
 )
+_CLIPPING = "clipping"
 Clips = Mapping[Line | None, Clip]
 
 
@@ -41,13 +43,20 @@ def _local(job: Job) -> Iterator[Fault]:
                     yield CLIP_LOCAL.fault(name, line=line)
 
 
-def _empty(job: Job) -> Iterator[Fault]:
+def _empty(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     look = job.training
     with_gradient = [name for name, seen in look.history.movement.seen.items() if seen.has_gradient]
-    if len(look.history.clips) < 2 or not with_gradient:
-        return
-    earlier, latest = look.history.clips
     engine = look.history.live_engine()
+    if not any(look.history.clips):
+        clips_itself = engine is not None and engine_clipping(engine) > 0
+        why = "DeepSpeed does it inside its step" if clips_itself else "no call of clip_grad_norm_ was seen"
+        yield NotChecked(_CLIPPING, why)
+        return
+    if len(look.history.clips) < 2 or not with_gradient:
+        yield needs_steps(_CLIPPING, 2) if with_gradient else NotChecked(_CLIPPING, "there were no gradients")
+        return
+    yield Checked(_CLIPPING)
+    earlier, latest = look.history.clips
     for line in _lines_in_vain(earlier) & _lines_in_vain(latest):
         clip = latest[line]
         asked = format_value(clip.max_norm)

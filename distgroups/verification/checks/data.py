@@ -11,6 +11,7 @@ from distgroups.base.call_sites import Line
 from distgroups.base.text import name_ranks
 from distgroups.ranks.hashes import replicas_key, short_hash
 from distgroups.verification.check import Check, Code, Fault, Observation, Variant, When, local_check
+from distgroups.verification.coverage import Checked, NotChecked, needs_steps
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.history import FIRST_STEPS
 
@@ -39,6 +40,9 @@ SEEDS_DIFFER = Code(
     "ranks shuffle differently before each takes its part, so they overlap and skip samples",
     "Give DistributedSampler the same seed, and set_epoch the same number, on every rank.",
 )
+_BATCHES = "that ranks get different batches"
+_EPOCHS = "shuffling for each epoch"
+_SEEDS = "samplers' seeds"
 _DISTINCT_STEPS = 3  # a constant, such as the first loss of a model that starts at zero, is no evidence
 
 
@@ -57,12 +61,17 @@ class _Shuffle(NamedTuple):
     line: Line | None
 
 
-def _observe_stream(job: Job) -> Iterator[Observation[_Stream]]:
+def _observe_stream(job: Job) -> Iterator[Observation[_Stream] | Checked | NotChecked]:
     look = job.training
     steps = look.history.data[1:]  # the first may follow a peek at the data, and has no model input
-    if len(look.peers.batch_ranks) > 1 and steps and look.history.step <= FIRST_STEPS:
-        stream = _Stream(*(_hash_if_varied(hashes) for hashes in zip(*steps, strict=True)))
-        yield Observation(replicas_key(look.peers.batch_ranks), stream)
+    if len(look.peers.batch_ranks) == 1 or look.history.step > FIRST_STEPS:
+        return
+    if len(steps) < _DISTINCT_STEPS:
+        yield needs_steps(_BATCHES, _DISTINCT_STEPS + 1)
+        return
+    stream = _Stream(*(_hash_if_varied(hashes) for hashes in zip(*steps, strict=True)))
+    yield Observation(replicas_key(look.peers.batch_ranks), stream)
+    yield Checked(_BATCHES) if any(stream) else NotChecked(_BATCHES, "no batch or loss was seen to vary")
 
 
 def _hash_if_varied(hashes: Sequence[str | None]) -> str | None:
@@ -85,14 +94,17 @@ def _compare_streams(topic: str, variants: Sequence[Variant[_Stream]]) -> Iterat
             yield DATA_MAYBE_REPEATED.fault(ranks=ranks)
 
 
-def _repeated_epoch(job: Job) -> Iterator[Fault]:
+def _repeated_epoch(job: Job) -> Iterator[Fault | Checked | NotChecked]:
+    epochs = job.training.history.epochs
+    if epochs:
+        yield Checked(_EPOCHS) if len(epochs) > 1 else NotChecked(_EPOCHS, "no second epoch was seen")
     repeat = job.training.history.repeat
     if repeat is not None:
         code = EPOCH_REPEATED if repeat.later.has_same_batches(repeat.earlier) else ORDER_REPEATED
         yield code.fault(detail=f"the sampler is at epoch {repeat.later.epoch} again", line=repeat.later.line)
 
 
-def _observe_shuffle(job: Job) -> Iterator[Observation[_Shuffle]]:
+def _observe_shuffle(job: Job) -> Iterator[Observation[_Shuffle] | Checked]:
     look = job.training
     if look.history.epochs and look.history.step <= FIRST_STEPS:
         first = look.history.epochs[0]
@@ -100,6 +112,7 @@ def _observe_shuffle(job: Job) -> Iterator[Observation[_Shuffle]]:
             line = look.recorder.lines.get(Action.BUILD_SAMPLER, first.line)
             shuffle = _Shuffle(first.sampler_rank, first.seed, first.epoch, line)
             yield Observation(f"{first.dataset_size} among {first.replicas}", shuffle)
+            yield Checked(_SEEDS)
 
 
 def _compare_shuffles(topic: str, variants: Sequence[Variant[_Shuffle]]) -> Iterator[Fault]:

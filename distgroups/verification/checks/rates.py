@@ -10,9 +10,10 @@ from typing import NamedTuple
 from distgroups.backends import OptimizerAdapter
 from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.base.text import format_value
-from distgroups.verification.check import Code, Fault, NotChecked, local_check
+from distgroups.verification.check import Code, Fault, local_check
 from distgroups.verification.checks.members import REBUILD
 from distgroups.verification.checks.options import planned_members
+from distgroups.verification.coverage import Checked, NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.schedules import is_close
 
@@ -49,6 +50,9 @@ LR_DEFAULT = Code(
     'Pass lr=plan.defaults["lr"] to the optimizer as well. If you gave min_lr_rate, the schedule is right as it is.',
     severity="warning",
 )
+_RATES = "learning rates"
+_SIZE = "the size of the learning rates"
+_RATIOS = "the ratios of the learning rates"
 _ROUNDING = 1e-15  # a schedule that ends at 0 may come out this far below it
 
 
@@ -80,7 +84,8 @@ def _cohorts(job: Job, optimizer: OptimizerAdapter) -> list[_Cohort]:
     ]
 
 
-def _invalid_rates(job: Job) -> Iterator[Fault]:
+def _invalid_rates(job: Job) -> Iterator[Fault | Checked]:
+    yield Checked(_RATES)
     for optimizer in job.optimizers:
         rates = [optimizer.options(index).get("lr") or 0.0 for index in range(len(optimizer.param_groups))]
         for held in optimizer.params:
@@ -91,12 +96,18 @@ def _invalid_rates(job: Job) -> Iterator[Fault]:
                 yield LR_INVALID.fault(*names, detail=f"lr is {format_value(rate)}")
 
 
-def _rates(job: Job) -> Iterator[Fault | NotChecked]:
+def _rates(job: Job) -> Iterator[Fault | Checked | NotChecked]:
+    """Without a plan of the user's, some codes are ignored. What they are about is then not spoken of."""
+    unspoken = {what for what, code in [(_SIZE, LR_SCALED), (_RATIOS, LR_DIFFERS)] if code.name in job.ignored}
     for optimizer in job.optimizers:
         cohorts = [cohort for cohort in _cohorts(job, optimizer) if math.isfinite(cohort.current)]
         schedule = Schedule(optimizer)
-        if not _is_plainly_right(cohorts, schedule):
-            yield from _compare_rates(optimizer, cohorts, schedule)
+        if not cohorts:
+            continue
+        is_right = _is_plainly_right(cohorts, schedule)
+        for found in [Checked(_SIZE), Checked(_RATIOS)] if is_right else _compare_rates(optimizer, cohorts, schedule):
+            if isinstance(found, Fault) or found.what not in unspoken:
+                yield found
 
 
 def _is_plainly_right(cohorts: Sequence[_Cohort], schedule: Schedule) -> bool:
@@ -111,7 +122,7 @@ def _is_plainly_right(cohorts: Sequence[_Cohort], schedule: Schedule) -> bool:
 
 def _compare_rates(
     optimizer: OptimizerAdapter, cohorts: Sequence[_Cohort], schedule: Schedule
-) -> Iterator[Fault | NotChecked]:
+) -> Iterator[Fault | Checked | NotChecked]:
     # No schedule can give two rates to one group.
     is_merged = len({cohort.group_index for cohort in cohorts}) < len(cohorts)
     found = {cohort.group_index: schedule.base_rate(cohort.group_index) for cohort in cohorts}
@@ -119,7 +130,13 @@ def _compare_rates(
     knows_base = len(bases) == len(found)
     current = _current_rates(cohorts)
 
+    if knows_base or any(cohort.current for cohort in cohorts):
+        yield Checked(_RATIOS)
+    else:
+        yield NotChecked(_RATIOS, "all are 0; verify again during the warm-up")
+
     if knows_base:
+        yield Checked(_SIZE)
         initial = [
             _Reading(cohort, bases[cohort.group_index].label, bases[cohort.group_index].nearest(cohort.planned))
             for cohort in cohorts
@@ -130,9 +147,7 @@ def _compare_rates(
             return
         yield from _scale_faults(initial)
     else:
-        yield NotChecked("the size of the learning rates (the rates that their schedule started from are not known)")
-        if not any(cohort.current for cohort in cohorts):
-            yield NotChecked("the ratios of the learning rates (all are 0; verify again during the warm-up)")
+        yield NotChecked(_SIZE, "the rates that their schedule started from are not known")
 
     if _out_of_ratio(current):
         is_meant = knows_base or schedule.is_torchs or _may_be_scheduled_by_hand(optimizer, current)
