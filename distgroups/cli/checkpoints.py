@@ -10,6 +10,7 @@ from typing import Any
 
 from distgroups.base import text
 from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint.inspecting.completeness import why_incomplete
 from distgroups.checkpoint.inspecting.diff import Difference, compare
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.digests import stored_digests
@@ -27,6 +28,9 @@ def digest(path: str, version: int, as_json: bool) -> int:
         if checkpoint.manifest is not None and checkpoint.digest_algorithm is not algorithm:
             as_saved = stored_digests(weights, weights.specs, checkpoint.digest_algorithm)
         problems = _mismatches(as_saved, checkpoint.saved_digests)
+        incomplete = why_incomplete(checkpoint, path)
+    if incomplete is not None:
+        problems.append(incomplete)
     problems += _optimizer_problems(path)
     if as_json:
         print(json.dumps(digests, indent=2))

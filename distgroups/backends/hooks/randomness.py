@@ -25,7 +25,7 @@ def turn_dropout_off(hooks: QuietHooks) -> None:
     for name in _DROPOUTS:
         patches.wrap(functional, name, _without_dropout)
     patches.wrap(functional, "scaled_dot_product_attention", _attend_without_dropout)
-    _keep_known_to_torch("rand", functools.partial(patches.wrap, torch, "rand", _keep_layer))
+    keep_known_to_torch("rand", functools.partial(patches.wrap, torch, "rand", _keep_layer))
     hooks.surround(nn.RNNBase, "__init__", after=lambda module, *args, **kwargs: setattr(module, "dropout", 0.0))
     # The compiler would keep a graph without dropout under the key of the real job's, which has it.
     hooks.once_imported("torch._functorch.config", functools.partial(_stop_caching_graphs, hooks))
@@ -40,10 +40,10 @@ def hear_own_generators(hooks: QuietHooks, callback: Callable[[torch.Generator],
             callback(generator)
 
     for name in _SAMPLERS:
-        _keep_known_to_torch(name, functools.partial(hooks.surround, torch, name, before))
+        keep_known_to_torch(name, functools.partial(hooks.surround, torch, name, before))
 
 
-def _keep_known_to_torch(name: str, wrap: Callable[[], None]) -> None:
+def keep_known_to_torch(name: str, wrap: Callable[[], None]) -> None:
     """torch knows its functions by identity: to script them, and to give them the device of a ``with device:``."""
     torch.utils._device._device_constructors()  # it keeps the first answer
     torch.jit._builtins._get_builtin_table()

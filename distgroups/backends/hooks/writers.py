@@ -155,7 +155,7 @@ def _save_aside(scratch: Scratch, original: Callable[..., None], obj: Any, f: An
         f.discard()
         f.closed = True
         return
-    path = f if isinstance(f, str | os.PathLike) else _path_of_open_file(f)
+    path = f if isinstance(f, str | os.PathLike) else path_of_open_file(f)
     if path is None or scratch.holds(path):
         original(obj, f, *args, **kwargs)
         return
@@ -169,7 +169,7 @@ def _save_aside(scratch: Scratch, original: Callable[..., None], obj: Any, f: An
             os.unlink(path)
 
 
-def _path_of_open_file(file: Any) -> str | None:
+def path_of_open_file(file: Any) -> str | None:
     name = getattr(file, "name", None)
     if isinstance(name, int):
         name = os.path.realpath(f"/proc/self/fd/{name}")
