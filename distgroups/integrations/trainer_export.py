@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from distgroups.backends import LiveModel
+from distgroups.backends.models.module_state import module_values
 from distgroups.base.patches import Patches
+from distgroups.catalog import Catalog
+from distgroups.checkpoint import gather
 
 
 def save_whole_model(patches: Patches, trainer: Any) -> None:
@@ -25,13 +29,15 @@ def save_whole_model(patches: Patches, trainer: Any) -> None:
 
     patches.wrap(trainer, "save_model", save_model)
     if not accelerator.is_fsdp2 and accelerator.device.type == "cpu":
-        patches.wrap(accelerator, "get_state_dict", _gather_without_offload)
+        patches.wrap(accelerator, "get_state_dict", _gather_state_dict)
 
 
-def _gather_without_offload(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _gather_state_dict(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """accelerate has FSDP1 move the gathered weights to the CPU, which crashes the process if they are there."""
-    from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
-
-    config = FullStateDictConfig(offload_to_cpu=False, rank0_only=True)
-    with FullyShardedDataParallel.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):
-        return model.state_dict()
+    catalog = Catalog.of(model)  # it may be another than the one that is trained
+    others = {key: one.value for key, one in module_values(LiveModel(model)).items()}
+    tensors = dict(gather(catalog, model, to=0))
+    if not tensors:
+        return {}
+    aliases = {item.name: item.aliases for item in (*catalog.entries, *catalog.buffers)}
+    return {alias: tensor for name, tensor in tensors.items() for alias in aliases[name]} | others

@@ -1,6 +1,7 @@
 """Pieces reach their owners and come back, whatever the cuts and the bucket."""
 
 import math
+import time
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from distgroups.ranks.collectives import Ranks, this_rank
 from distgroups.sharding.pieces import Piece, Region, as_bytes
 from distgroups.sharding.transfer import Route, Transfer
 from tests.support import ranks
+from tests.support.devices import CARD, fake_card
 
 SHAPES = [(7, 5), (), (0, 3), (2, 11, 3), (1,), (13,), (2, 2), (31, 17)]
 DTYPES = [torch.float32, torch.bfloat16, torch.uint8, torch.complex128, torch.int64]
@@ -145,3 +147,44 @@ def test_a_bucket_has_a_positive_size():
 def test_an_owner_is_in_the_group():
     with pytest.raises(ValueError, match="not in the group"):
         Transfer({"w": Route((5,), torch.float32, 1, None)})
+
+
+def connections():
+    """Ranks 1 and 2 hold a half each, and rank 3 holds nothing."""
+    rank = dist.get_rank()
+    region = Region.flat(8, 4 * (rank - 1), 4) if rank in (1, 2) else None
+    with fake_card() as card:
+        pieces = {"w": Piece(region, torch.full((4,), float(rank), device=CARD))} if region else {}
+        transfer = Transfer({"w": Route((8,), torch.float32, 0, region)}, model_device=CARD)
+        buckets = []
+        transfer.stream(pieces, buckets.append, Ranks("save", None, 30))
+    return card.peers, [span.data.tolist() for bucket in buckets for span in bucket]
+
+
+def test_on_cards_only_the_pairs_that_have_pieces_are_connected():
+    assert ranks.run(4, connections) == [({1, 2}, [[1] * 4 + [2] * 4]), ({0}, []), ({0}, []), (set(), [])]
+
+
+def barriers(count, seconds_a_bucket):
+    region = Region.flat(4 * count, 2 * count * dist.get_rank(), 2 * count)
+    transfer = Transfer({"w": Route((4 * count,), torch.float32, 0, region)}, bucket_bytes=16)
+    saving, starts = Ranks("save", None, 60), []
+
+    def write(spans):
+        time.sleep(seconds_a_bucket)
+        starts.append(spans[0].start)
+
+    with mock.patch.object(saving, "barrier", wraps=saving.barrier) as spy:
+        transfer.stream({"w": Piece(region, torch.ones(region.sizes))}, write, saving)
+    assert starts == ([] if dist.get_rank() else list(range(0, 4 * count, 4)))
+    return spy.call_count
+
+
+def barriers_without_and_with_delay():
+    quick = barriers(100, 0)
+    with mock.patch("distgroups.sharding.transfer._PATIENCE_SECONDS", 0):
+        return quick, barriers(2, 1)
+
+
+def test_ranks_meet_in_the_store_only_for_a_slow_owner():
+    assert ranks.same(ranks.run(2, barriers_without_and_with_delay)) == (0, 1)

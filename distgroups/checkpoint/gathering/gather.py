@@ -17,7 +17,7 @@ from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.gathering.itinerary import Request, Select, find_itinerary
 from distgroups.checkpoint.gathering.under_way import Gathering
-from distgroups.checkpoint.gathering.values import require_dtype, with_exact_values
+from distgroups.checkpoint.state.exact_values import require_dtype, with_exact_values
 from distgroups.checkpoint.state.job import describe_tensors
 from distgroups.planning import Plan, catalog_of
 from distgroups.ranks.collectives import Ranks

@@ -19,11 +19,11 @@ from distgroups.base.errors import CheckpointError, PlanError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
 from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, pack
-from distgroups.checkpoint.gathering.values import cast_dtype
 from distgroups.checkpoint.huggingface.original_format import plan_writing
 from distgroups.checkpoint.split.agreement import owned
 from distgroups.checkpoint.split.global_view import GlobalView
 from distgroups.checkpoint.split.viewing import make_view
+from distgroups.checkpoint.state.exact_values import cast_dtype
 from distgroups.checkpoint.state.inventory import require_storable
 from distgroups.checkpoint.state.job import State
 from distgroups.planning import Selector

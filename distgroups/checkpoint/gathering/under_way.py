@@ -46,9 +46,9 @@ def abandon_gathers() -> None:
         gathering.abandon()
 
 
-def others_wait_in_gather() -> bool:
-    """Whether this rank is the one receiver of a gather, which the others do not leave until it has all."""
-    return any(gathering.keeps_others_waiting for gathering in _UNDER_WAY)
+def gathers_to_this_rank() -> list[Gathering]:
+    """Those of which it is the one receiver. The other ranks do not return from `gather` until it has all."""
+    return [gathering for gathering in _UNDER_WAY if gathering.keeps_others_waiting]
 
 
 class Gathering(Iterator[Pair]):
@@ -82,7 +82,9 @@ class Gathering(Iterator[Pair]):
 
     def close(self) -> None:
         """Leave the loop. If the ranks turn out to be out of step, those that have stayed raise."""
-        if sys.is_finalizing() or not dist.is_initialized():
+        # The cyclic collector comes at any moment, even between two other collectives. It clears weak references first.
+        is_collected = self not in _UNDER_WAY
+        if is_collected or sys.is_finalizing() or not dist.is_initialized():
             self.abandon()
         with contextlib.suppress(RankError):
             self.serve_others()

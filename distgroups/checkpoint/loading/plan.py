@@ -40,14 +40,15 @@ class Destination(NamedTuple):
 
     state: State
     view: GlobalView
-    local_names: set[str]  # of the parameters that the layout lets differ between ranks
+    local_names: set[str]  # of the parameters that the layout lets differ between ranks, on any rank
 
     @classmethod
-    def of(cls, job: Job, layout: Layout, ranks: Ranks, stored_keys: Iterable[str]) -> Destination:
-        """Collective. Experts and stages get the global names that `stored_keys` are in."""
+    def of(cls, job: Job, layout: Layout, ranks: Ranks, stored_keys: Iterable[str] | None) -> Destination:
+        """Collective. Experts and stages get the global names that `stored_keys` are in, or else a save's."""
         state = with_masters(describe(job))
         view = make_view(state, layout, ranks, stored_keys)
-        return cls(view.rename(state), view, set(map(view.name, layout.local_names(state.catalog))))
+        local_names = view.collect(sorted(map(view.name, layout.local_names(state.catalog))), ranks)
+        return cls(view.rename(state), view, {name for names in local_names for name in names})
 
     def targets(self) -> dict[str, list[Piece]]:
         """For each weight, all that takes its values. A master copy must not get the model's rounded ones."""

@@ -44,22 +44,12 @@ def stored_digests(
 def stored_checksums(
     regions: Sequence[StoredRegion], algorithm: Algorithm, progress: Progress | None = None
 ) -> list[int]:
-    """The checksum of each region. All their blocks go through the kernel as one batch."""
-    owners = []  # for each block, the number of its region
+    def blocks(stored: StoredRegion) -> Iterator[Piece]:
+        yield from stored.source.stream(stored.key, stored.region)
+        if progress is not None:
+            progress.advance(stored.nbytes)
 
-    def blocks() -> Iterator[Piece]:
-        for number, stored in enumerate(regions):
-            for block in stored.source.stream(stored.key, stored.region):
-                owners.append(number)
-                yield block
-            if progress is not None:
-                progress.advance(stored.nbytes)
-
-    block_sums = algorithm.checksums(blocks())
-    totals = [0] * len(regions)
-    for number, block_sum in zip(owners, block_sums, strict=True):
-        totals[number] = (totals[number] + block_sum) % algorithm.modulus
-    return totals
+    return algorithm.checksums_in_blocks(map(blocks, regions))
 
 
 def digest_of(checksum: int, spec: TensorSpec, algorithm: Algorithm) -> str:

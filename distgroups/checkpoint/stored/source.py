@@ -67,13 +67,7 @@ class Source:
     @classmethod
     def given(cls, tensors: Mapping[str, torch.Tensor], targets: Iterable[torch.Tensor]) -> Source:
         """The whole tensors that `update` is given. `targets` are the tensors that it is about to write."""
-        if not isinstance(tensors, Mapping):
-            raise CheckpointError(f"update takes a mapping from names to tensors, not a {type(tensors).__name__}.")
-        unusable = [key for key, value in tensors.items() if not _has_all_values(value)]
-        if unusable:
-            raise CheckpointError(
-                f"{name_list(unusable)} are not whole tensors with values. For a DTensor pass its full_tensor()."
-            )
+        require_whole_tensors(tensors)
         # A value that is a view of the model, as from state_dict(), could be overwritten before it is read.
         written = {target.untyped_storage().data_ptr() for target in targets}
         stored = {}
@@ -111,6 +105,14 @@ class Source:
 
     def read(self, key: str, region: Region | None = None) -> torch.Tensor:
         return self.tensors[key].read(region)
+
+
+def require_whole_tensors(tensors: Mapping[str, object]) -> None:
+    unusable = [key for key, value in tensors.items() if not _has_all_values(value)]
+    if unusable:
+        raise CheckpointError(
+            f"{name_list(unusable)} are not whole tensors with values. Those of a sharded model come from gather()."
+        )
 
 
 def _has_all_values(value: object) -> bool:

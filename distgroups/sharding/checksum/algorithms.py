@@ -28,11 +28,16 @@ class Algorithm:
 
     def checksums(self, pieces: Iterable[Piece]) -> list[int]:
         """The checksum of each piece. One is read before the next is asked for, so they may share a buffer."""
+        return self.checksums_in_blocks([piece] for piece in pieces)
+
+    def checksums_in_blocks(self, pieces: Iterable[Iterable[Piece]]) -> list[int]:
+        """The same, for pieces that each come as blocks."""
         sums = Sums(self.weights)
-        for piece in pieces:
+        for blocks in pieces:
             sums.begin_piece()
-            for run in runs_of(piece):
-                self.add_run(run, sums)
+            for block in blocks:
+                for run in runs_of(block):
+                    self.add_run(run, sums)
         return [total % self.modulus for total in sums.totals()]
 
     def finish(self, checksum: int, dtype_name: str, shape: Sequence[int]) -> str:

@@ -1,0 +1,81 @@
+"""The pairs that `update` is given, a batch at a time, and on every rank even if only one has them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint.gathering.under_way import Pair, gathers_to_this_rank
+from distgroups.checkpoint.stored.source import require_whole_tensors
+from distgroups.sharding.all_to_all import AllToAll, text_as_tensor
+from distgroups.sharding.pieces import dtype_name, host_memory
+from distgroups.sharding.transfer import BUCKET_BYTES
+
+Batch = dict[str, torch.Tensor]
+
+
+class Batches:
+    """This rank's stream. Making one reads ahead if it must, so do that before any exchange with other ranks."""
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._pairs = _checked(pairs)
+        self._read_ahead()
+
+    def take(self) -> Batch:
+        """Empty once the stream has ended. The tensors are copies, since a stream may reuse one buffer for all."""
+        batch = {}
+        room = BUCKET_BYTES
+        for key, tensor in self._pairs:
+            batch[key] = tensor.detach().clone()
+            room -= tensor.nbytes
+            if room <= 0:
+                break
+        self._read_ahead()
+        return batch
+
+    def _read_ahead(self) -> None:
+        """In a gather to this rank alone, the others cannot come for a batch until this one has taken all."""
+        gathers = gathers_to_this_rank()
+        if not gathers:
+            return
+        try:
+            self._pairs = iter([(key, tensor.detach().to("cpu", copy=True)) for key, tensor in self._pairs])
+        finally:
+            for gathering in gathers:
+                gathering.close()
+
+
+def broadcast_batch(batch: Batch, sender: int, wire: AllToAll) -> Batch:
+    """Collective. The sender's batch."""
+    is_sender = wire.rank == sender
+    header = json.dumps([(key, tensor.shape, dtype_name(tensor.dtype)) for key, tensor in batch.items()])
+    (length,) = wire.largest([len(header) if is_sender else 0])
+    text = text_as_tensor(header if is_sender else " " * length)
+    wire.broadcast([text], sender)
+    if not is_sender:
+        specs = json.loads(bytes(host_memory(text)))
+        batch = {
+            key: torch.empty(shape, dtype=getattr(torch, dtype), device=wire.device) for key, shape, dtype in specs
+        }
+    wire.broadcast(list(batch.values()), sender)
+    return batch
+
+
+def _checked(pairs: Iterable[Any]) -> Iterator[Pair]:
+    seen = set()
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise CheckpointError(
+                f"update takes pairs of a name and a tensor, and the stream gave a {type(pair).__name__}. "
+                "For a model's own, pass named_parameters() or state_dict()."
+            )
+        key, tensor = pair
+        require_whole_tensors({key: tensor})
+        if key in seen:
+            raise CheckpointError(f"The stream gives {key} twice. Give each name once.")
+        seen.add(key)
+        yield key, tensor
