@@ -119,6 +119,10 @@ def _shortlist(word: str, candidates: list[str]) -> list[str]:
     return heapq.nlargest(_MAX_CANDIDATES, candidates, key=likeness)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def format_count(number: float) -> str:
     """Write 1,500,000 as ``1.5M``."""
     for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):

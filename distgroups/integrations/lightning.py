@@ -31,7 +31,7 @@ class PlanCallback(Callback):
             self._run.measure(optimizer, remaining_loss_scale(trainer, optimizer))
 
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
-        stats = {} if self._run is None else self._run.end_batch()
+        stats = {} if self._run is None else self._run.end_batch(trainer.global_step)
         if stats:
             for logger in trainer.loggers:
                 logger.log_metrics(stats, step=logged_step(trainer))

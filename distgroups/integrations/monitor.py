@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends import LiveModel, open_optimizers
+from distgroups.backends.hooks.clip_log import ClipLog
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import warn
+from distgroups.base.patches import Patches
 from distgroups.base.report import Report, VerificationError
 from distgroups.integrations.training_audit import TrainingAudit
 from distgroups.planning import Plan
@@ -20,10 +22,8 @@ from distgroups.planning.grouping import Group
 from distgroups.ranks.collectives import require_timeout
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.verification import ignored_codes, verify
-from distgroups.verification.stats import stats_of_groups
+from distgroups.verification.stats import Measurement, Stats
 from distgroups.verification.training.history import FIRST_STEPS
-
-Stats = dict[str, float]
 
 
 class Monitor:
@@ -54,7 +54,11 @@ class Monitor:
     def layout(self) -> Layout:
         return self._layout
 
-    def verify(self, model: nn.Module | None = None, optimizers: Any = None, *, values: bool = True) -> None:
+    @property
+    def is_first_rank(self) -> bool:
+        return not dist.is_initialized() or dist.get_rank(self._layout.group) == 0
+
+    def verify(self, model: nn.Module | None = None, optimizers: Any = None, *, values: bool = True) -> Report:
         report = verify(
             self.plan,
             model,
@@ -67,6 +71,7 @@ class Monitor:
         )
         if not self._raise_on_error:  # otherwise verify has raised or warned
             self.raise_or_warn(report)
+        return report
 
     def raise_or_warn(self, report: Report) -> None:
         if self._raise_on_error and not report.ok:
@@ -74,11 +79,14 @@ class Monitor:
         for finding in report.findings:
             self._warn_once((finding.code, finding.names), str(finding))
 
-    def measure(self, model: nn.Module, optimizer: Any, *, is_only_optimizer: bool) -> Stats:
+    def measurement(self, model: nn.Module, optimizer: Any, *, is_only_optimizer: bool) -> Measurement:
         """One of several optimizers is measured on its own parameters: the others' gradients are not final."""
+        groups = self.plan.planned_groups if is_only_optimizer else _groups_stepped_by(optimizer, self.plan, model)
+        return Measurement(self.plan.catalog, groups, model, optimizer, self._layout, self.timeout)
+
+    def measure_or_warn(self, measure: Callable[[], Stats]) -> Stats:
         try:
-            groups = self.plan.planned_groups if is_only_optimizer else _groups_stepped_by(optimizer, self.plan, model)
-            return stats_of_groups(self.plan.catalog, groups, model, optimizer, self._layout, self.timeout)
+            return measure()
         except Exception as error:
             if self._raise_on_error:
                 raise
@@ -88,14 +96,13 @@ class Monitor:
             return {}
 
     def _warn_once(self, kind: Hashable, message: str) -> None:
-        is_first_rank = not dist.is_initialized() or dist.get_rank(self._layout.group) == 0
-        if is_first_rank and kind not in self._warned_about:
+        if self.is_first_rank and kind not in self._warned_about:
             self._warned_about.add(kind)
             warn(message)
 
 
 class MonitoredRun:
-    """One run of training. It measures the groups just before every nth step, and verifies after that batch.
+    """One run of training. It measures the groups around every nth step, and verifies after that batch.
 
     It also follows the training, as `distgroups.watch` does, until it is closed.
     """
@@ -107,8 +114,12 @@ class MonitoredRun:
         self._steps_in_batch = 0
         self._batches = 0
         self._measured: dict[int, Stats] = {}  # in this batch, by the optimizer's id
+        self._unfinished: dict[int, Measurement] = {}  # likewise: those whose update has yet to be measured
         self._audit = TrainingAudit(monitor.plan, model, optimizers, monitor.every, monitor.ignored, monitor.layout)
-        self.close = weakref.finalize(self, self._audit.close)  # a run that raises is never told that it has ended
+        hooks = Patches()
+        hooks.on_undo(self._audit.close)
+        self._clips = ClipLog(hooks)
+        self.close = weakref.finalize(self, hooks.undo)  # a run that raises is never told that it has ended
 
     def end(self) -> None:
         """Collective."""
@@ -118,30 +129,50 @@ class MonitoredRun:
     def _report_audit(self) -> None:
         self._monitor.raise_or_warn(self._audit.share_news(self._monitor.timeout))
 
-    def verify(self) -> None:
-        self._monitor.verify(self._model, self._optimizers)
+    def verify(self) -> Report:
+        return self._monitor.verify(self._model, self._optimizers)
 
     def is_due(self, optimizer: Any, steps_done: int) -> bool:
         """Whether to measure before the step that `optimizer` is about to take. Ask once for each step.
 
         A framework counts each optimizer's step. If the nth falls in this batch, all optimizers are measured.
         """
+        self._measure_update(id(optimizer))  # of its earlier step in this batch
         steps_left_in_batch = max(1, len(self._optimizers) - self._steps_in_batch)
-        steps_until_nth = self._monitor.every - steps_done % self._monitor.every
         self._steps_in_batch += 1
+        self._clips.is_on |= self._is_nth_within(steps_done + 1, 1)
         if self._measured:
             return id(optimizer) not in self._measured
-        return steps_until_nth <= steps_left_in_batch
+        return self._is_nth_within(steps_done, steps_left_in_batch)
+
+    def _is_nth_within(self, steps_done: int, steps: int) -> bool:
+        return self._monitor.every - steps_done % self._monitor.every <= steps
 
     def measure(self, optimizer: Any, loss_scale: float = 1.0) -> None:
-        stats = self._monitor.measure(self._model, optimizer, is_only_optimizer=len(self._optimizers) == 1)
+        def take() -> Stats:
+            is_only_optimizer = len(self._optimizers) == 1
+            measurement = self._monitor.measurement(self._model, optimizer, is_only_optimizer=is_only_optimizer)
+            stats = measurement.take(self._clips, keeps_weights=True)
+            self._unfinished[id(optimizer)] = measurement
+            return stats
+
+        stats = self._monitor.measure_or_warn(take)
         for key in stats:
             if key.startswith("grad_norm/"):
                 stats[key] /= loss_scale
         self._measured[id(optimizer)] = stats
 
-    def end_batch(self) -> Stats:
+    def _measure_update(self, optimizer_id: int) -> None:
+        measurement = self._unfinished.pop(optimizer_id, None)
+        if measurement is not None:
+            self._measured[optimizer_id] |= self._monitor.measure_or_warn(measurement.updates)
+
+    def end_batch(self, steps_done: int) -> Stats:
         """What there is to log: nothing, unless a step was measured."""
+        for optimizer_id in list(self._unfinished):
+            self._measure_update(optimizer_id)
+        self._clips.forget()
+        self._clips.is_on = self._is_nth_within(steps_done, len(self._optimizers))
         measured = list(self._measured.values())
         self._measured = {}
         self._steps_in_batch = 0

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
+from distgroups.backends import LiveModel, open_optimizers
 from distgroups.backends.libraries import trainer_internals
 from distgroups.base.patches import Patches
 from distgroups.checkpoint.storage.locations import Location
@@ -17,13 +19,13 @@ from distgroups.integrations.accelerator import refuse_srun_without_launcher
 from distgroups.integrations.fsdp_units import ties_in_one_unit
 from distgroups.integrations.monitor import Monitor, MonitoredRun
 from distgroups.integrations.optimizers import Elementwise, Makers
+from distgroups.integrations.trainer_announcement import announcement
 from distgroups.integrations.trainer_log import TrainerLog
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
 from distgroups.integrations.trainer_optimizer import OptimizerBuilder
 from distgroups.integrations.trainer_saving import Saver, can_save_by_name
 from distgroups.optim import WholeTensorOptimizer
 from distgroups.planning import Plan
-from distgroups.verification import before_step
 
 
 class Options(NamedTuple):
@@ -61,11 +63,11 @@ def install(trainer: Any, monitor: Monitor, options: Options) -> Callable[[], No
     if trainer.is_deepspeed_enabled:
         patches.wrap(trainer, "create_scheduler", builder.create_scheduler)
         deepspeed_blocks.honour_in_trainer(patches, trainer, plan)
-    _take_over_checkpoints(patches, trainer, monitor, options)
+    resumer = _take_over_checkpoints(patches, trainer, monitor, options)
     log = TrainerLog(trainer, plan)
     patches.wrap(trainer, "log", log.write_row)
     trainer_internals.take_over_logged_rate(patches, trainer, log.learning_rate)
-    callback = PlanCallback(trainer, monitor, log, patches)
+    callback = PlanCallback(trainer, monitor, log, resumer, patches)
     trainer.add_callback(callback)
     return callback.uninstall
 
@@ -77,7 +79,9 @@ def _wrap_around_ties(trainer: Any, plan: Plan, prepare: Callable[..., Any], *ar
         return prepare(*args, **kwargs)
 
 
-def _take_over_checkpoints(patches: Patches, trainer: Any, monitor: Monitor, options: Options) -> None:
+def _take_over_checkpoints(
+    patches: Patches, trainer: Any, monitor: Monitor, options: Options
+) -> trainer_runs.StepResumer:
     if options.checkpoints is None:
         resumer = trainer_runs.StepResumer(trainer, monitor, options.strict)
         if options.save_by_name and can_save_by_name(trainer, monitor):
@@ -89,6 +93,7 @@ def _take_over_checkpoints(patches: Patches, trainer: Any, monitor: Monitor, opt
     patches.wrap(trainer, "train", resumer.train)
     patches.wrap(trainer.callback_handler, "on_train_end", resumer.end_training)
     trainer_internals.before_saving_optimizer(patches, trainer, functools.partial(_consolidate_state, trainer))
+    return resumer
 
 
 def _consolidate_state(trainer: Any) -> None:
@@ -103,11 +108,15 @@ def _consolidate_state(trainer: Any) -> None:
 class PlanCallback(TrainerCallback):
     """It also keeps the patches that came with it, so that a later `install` can find and undo them."""
 
-    def __init__(self, trainer: Any, monitor: Monitor, log: TrainerLog, patches: Patches) -> None:
+    def __init__(
+        self, trainer: Any, monitor: Monitor, log: TrainerLog, resumer: trainer_runs.StepResumer, patches: Patches
+    ) -> None:
         self._trainer = trainer
         self._monitor = monitor
         self._log = log
+        self._resumer = resumer
         self._patches = patches
+        self._announced: str | None = None
         self._step_hook = Patches()
         self._run: MonitoredRun | None = None
 
@@ -122,13 +131,16 @@ class PlanCallback(TrainerCallback):
         optimizer = self._trainer.optimizer
         self._log.pending = {}
         self._run = MonitoredRun(self._monitor, model, [optimizer])
-        self._run.verify()
+        report = self._run.verify()
+        adapters = open_optimizers(LiveModel(model), optimizer)
+        self._announce(announcement(self._monitor, adapters, report, self._resumer.resumed_from, state.global_step))
         # Not on_pre_optimizer_step: by then DeepSpeed has stepped and freed the gradients.
         measure = functools.partial(_measure_if_due, self._run, optimizer, state)
-        self._step_hook.on_undo(before_step(model, optimizer, measure))
+        for adapter in adapters:
+            adapter.add_step_pre_hook(self._step_hook, measure)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        stats = {} if self._run is None else self._run.end_batch()
+        stats = {} if self._run is None else self._run.end_batch(state.global_step)
         if stats:
             self._log.pending = stats
 
@@ -137,6 +149,12 @@ class PlanCallback(TrainerCallback):
         self._stop_run()
         if run is not None:
             run.end()
+
+    def _announce(self, text: str) -> None:
+        """Trainer begins again if it tries a smaller batch."""
+        if self._monitor.is_first_rank and text != self._announced:
+            print(text, file=sys.stderr, flush=True)
+        self._announced = text
 
     def _stop_run(self) -> None:
         self._step_hook.undo()

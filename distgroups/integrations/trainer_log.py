@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from distgroups.backends.libraries.trainer_internals import Original
-from distgroups.integrations.monitor import Stats
 from distgroups.planning import Plan
 from distgroups.planning.plan import base_lr
+from distgroups.verification.stats import Stats
 
 
 class TrainerLog:

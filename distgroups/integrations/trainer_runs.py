@@ -58,6 +58,7 @@ class StepResumer(Resumer):
     def __init__(self, trainer: Any, monitor: Monitor, strict: bool, root: Location | None = None) -> None:
         super().__init__(trainer, monitor, strict)
         self._root = None if root is None else trainer_starts.resolved(root)
+        self.resumed_from: str | None = None  # a path or a URL, while `train` goes on from one
         self._open_runs = contextlib.ExitStack()
         self._runs: dict[str, Checkpoints] = {}  # by their folders
         self._optimizer_of_runs: Any = None
@@ -69,11 +70,12 @@ class StepResumer(Resumer):
         self._resumed_random_state: dict[str, Any] = {}
 
     def train(self, original: Original, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._best = self._last = None
+        self._best = self._last = self.resumed_from = None
         try:
             with tempfile.TemporaryDirectory() as scratch, self._open_runs:
                 if resume_from_checkpoint:
                     resume_from_checkpoint = self._folder_to_show(resume_from_checkpoint, scratch)
+                    self.resumed_from = resume_from_checkpoint if self._start is None else self._start.path
                 return original(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._runs = {}

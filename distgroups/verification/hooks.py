@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from distgroups.backends import LiveModel, OptimizerAdapter, open_optimizers
+from distgroups.backends.hooks.clip_log import ClipLog
 from distgroups.base.errors import ConfigError
 from distgroups.base.patches import Patches
 
-# While a callback runs: the optimizer that is about to step, which may know a loss scale that the model does not.
-ABOUT_TO_STEP: ContextVar[tuple[OptimizerAdapter, ...]] = ContextVar("about_to_step", default=())
+
+class Hooked(NamedTuple):
+    optimizer: OptimizerAdapter
+    clips: ClipLog
+
+
+ABOUT_TO_STEP: ContextVar[Hooked | None] = ContextVar("about_to_step", default=None)  # set while a callback runs
 
 
 def before_step(model: nn.Module, optimizer: Any, callback: Callable[[], Any]) -> Callable[[], None]:
@@ -21,7 +28,7 @@ def before_step(model: nn.Module, optimizer: Any, callback: Callable[[], Any]) -
 
     Under accelerate and Trainer, DeepSpeed steps inside `backward` and frees the gradients, so a training
     loop has no other place to call `group_stats` for gradient norms. With ``step(closure)``, the callback
-    runs after the closure's first call.
+    runs after the closure's first call. In the callback, `group_stats` gives gradient norms from before any clipping.
 
     Example:
         >>> logged = []
@@ -36,12 +43,16 @@ def before_step(model: nn.Module, optimizer: Any, callback: Callable[[], Any]) -
         raise ConfigError(f"Expected an optimizer, got {type(optimizer).__name__}. Call before_step once for each.")
 
     def call_back() -> None:
-        token = ABOUT_TO_STEP.set(tuple(adapters))
+        token = ABOUT_TO_STEP.set(Hooked(adapters[0], clips))
         try:
             callback()
         finally:
             ABOUT_TO_STEP.reset(token)
+            clips.forget()
 
     patches = Patches()
+    hearing = Patches()  # these are on torch itself, so they end with the optimizer at the latest
+    clips = ClipLog(hearing)
+    patches.on_undo(weakref.finalize(adapters[0].group_owner, hearing.undo))
     adapters[0].add_step_pre_hook(patches, call_back)
     return patches.undo

@@ -15,7 +15,7 @@ from tests.integrations.test_accelerate import assert_engaged
 from tests.integrations.test_trainer_subclasses import dpo, sft
 from tests.support import jobs, models, ranks, trainers
 
-OUR_KEYS = ("lr/", "grad_norm/", "weight_norm/")
+OUR_KEYS = ("lr/", "grad_norm/", "weight_norm/", "update_norm/")
 TIMINGS = ("runtime", "per_second")
 
 

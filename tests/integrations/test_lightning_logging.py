@@ -92,6 +92,7 @@ def test_each_step_logs_its_own_gradient_norm(settings):
     logged = fit(Linear(), [1, 10, 100], **settings)
     assert logged.column("grad_norm/default") == pytest.approx([1, 10, 100])
     assert logged.column("lr/default") == [0.01] * 3
+    assert logged.column("update_norm/default")[0] == pytest.approx(math.hypot(0.01, 0.01), rel=1e-4)
     assert logged.column("weight_norm/default")[:2] == pytest.approx([5, math.hypot(2.99, 3.99)])
 
 
@@ -113,6 +114,25 @@ def test_each_of_several_optimizers_is_measured_at_its_own_step(every, norms):
     module = TwoOptimizers()
     logged = fit(module, [1, 10, 100], dg.lightning_callback(module.plan, every=every))
     assert logged.column("grad_norm/default") == pytest.approx(norms)
+
+
+class ClipsAndStepsThrice(TwoOptimizers):
+    def training_step(self, batch):
+        for factor in (1, 2, 3):
+            self.optimizers().zero_grad()
+            self.manual_backward(Linear.training_step(self, batch * factor))
+            self.clip_gradients(self.optimizers(), 0.5)
+            self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.plan.groups(self))
+
+
+def test_a_step_inside_a_batch_gets_its_own_norms_from_before_the_modules_clip():
+    module = ClipsAndStepsThrice()
+    logged = fit(module, [1, 10, 100], dg.lightning_callback(module.plan, every=4))
+    assert logged.column("grad_norm/default") == pytest.approx([10, 200])  # steps 4 and 8
+    assert logged.column("update_norm/default") == pytest.approx([0.01 * 0.5] * 2, rel=1e-3)
 
 
 class LogsItsBatch(TwoOptimizers):

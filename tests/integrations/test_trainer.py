@@ -1,3 +1,5 @@
+import contextlib
+import io
 import os
 
 import pytest
@@ -5,6 +7,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
+from torch.nn.utils import parameters_to_vector
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import distgroups as dg
@@ -17,6 +20,8 @@ DATA = [
     for step in range(5)
     for tokens in models.batch(step)[:4]
 ]
+CLIP = 0.1
+GROUP_IDS = ["lr_x0.5", "no_decay", "default"]
 
 
 class InOrder(Trainer):
@@ -24,7 +29,7 @@ class InOrder(Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def make_trainer(backend, folder, config=None, **kwargs):
+def make_trainer(backend, folder, config=None, clip=0, **kwargs):
     AcceleratorState._reset_state(reset_partial_state=True)
     chosen = {}
     if backend.startswith("fsdp"):
@@ -35,16 +40,15 @@ def make_trainer(backend, folder, config=None, **kwargs):
             FSDP_VERSION=str(version), FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT", ACCELERATE_TORCH_DEVICE="cpu"
         )
     elif backend.startswith("zero"):
-        chosen = {
-            "deepspeed": jobs.zero_config(int(backend[-1])) | {"train_micro_batch_size_per_gpu": 2} | (config or {})
-        }
+        agreed = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": clip}
+        chosen = {"deepspeed": jobs.zero_config(int(backend[-1])) | agreed | (config or {})}
     model = models.llama()  # before the arguments, which would switch zero.Init on
     args = TrainingArguments(
         folder,
         max_steps=5,
         per_device_train_batch_size=2,
         use_cpu=True,
-        max_grad_norm=0,
+        max_grad_norm=clip,
         adam_epsilon=1e-5,
         save_steps=3,
         logging_steps=2,
@@ -59,16 +63,17 @@ def make_trainer(backend, folder, config=None, **kwargs):
 
 
 def train(backend, folder, resume):
-    trainer, plan = make_trainer(backend, folder)
+    trainer, plan = make_trainer(backend, folder, clip=CLIP)
     dg.prepare_trainer(trainer, plan, every=2)
-    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-3") if resume else None)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        trainer.train(resume_from_checkpoint=str(folder / "checkpoint-3") if resume else None)
     assert_engaged(trainer.model_wrapped, backend)
-    return jobs.whole_weights(trainer.model_wrapped), trainer.state.log_history
+    return jobs.whole_weights(trainer.model_wrapped), trainer.state.log_history, said.getvalue()
 
 
 def stats_by_hand(optimizer):
     stats = {}
-    for group_id, param_group in zip(["lr_x0.5", "no_decay", "default"], optimizer.param_groups, strict=True):
+    for group_id, param_group in zip(GROUP_IDS, optimizer.param_groups, strict=True):
         params = param_group["params"]
         stats[f"lr/{group_id}"] = param_group["lr"]
         stats[f"weight_norm/{group_id}"] = torch.cat([param.flatten() for param in params]).norm().item()
@@ -76,7 +81,7 @@ def stats_by_hand(optimizer):
     return stats
 
 
-def one_process():
+def one_process(clip=0):
     """The weights at the end, and before each step what should be logged."""
     logs = []
     model = models.llama()
@@ -85,7 +90,12 @@ def one_process():
     for step in range(5):
         model(input_ids=models.batch(step)[:4], labels=models.batch(step)[:4]).loss.backward()
         logs.append(stats_by_hand(optimizer))
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), clip) > 2 * clip
+        before = [parameters_to_vector(one["params"]) for one in optimizer.param_groups]
         optimizer.step()
+        for group_id, weights, one in zip(GROUP_IDS, before, optimizer.param_groups, strict=True):
+            logs[-1][f"update_norm/{group_id}"] = (parameters_to_vector(one["params"]) - weights).norm().item()
         optimizer.zero_grad()
         schedule.step()
     return dict(model.named_parameters()), logs
@@ -94,8 +104,11 @@ def one_process():
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"])
 def test_trainer_uses_the_groups_logs_them_and_resumes(backend, tmp_path):
-    weights, logs = ranks.run(2, train, backend, tmp_path, False)[0]
-    expected_weights, expected_logs = one_process()
+    (weights, logs, said), (_, _, said_by_other) = ranks.run(2, train, backend, tmp_path, False)
+    assert (said.count("distgroups: training with 3 groups of AdamW"), "distgroups:" in said_by_other) == (1, False)
+    assert "Checked the job: no findings. It is checked again every 2 steps.\n  Not resumed." in said
+    assert [line.split()[3] for line in said.splitlines() if line.startswith("  lr_x0.5 ")] == ["0.005"]
+    expected_weights, expected_logs = one_process(CLIP)
     assert models.distance(weights, expected_weights) < 5e-6
     ours = [line for line in logs if "lr/lr_x0.5" in line]
     assert [line["step"] for line in ours] == [line["step"] for line in logs if "loss" in line] == [2, 4]
@@ -104,7 +117,9 @@ def test_trainer_uses_the_groups_logs_them_and_resumes(backend, tmp_path):
     for line in ours:
         expected = expected_logs[line["step"] - 1]
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-4)
-    assert models.distance(ranks.run(2, train, backend, tmp_path, True)[0][0], weights) < 1e-7
+    resumed, _, said = ranks.run(2, train, backend, tmp_path, True)[0]
+    assert models.distance(resumed, weights) < 1e-7
+    assert f"Resumed from {tmp_path / 'checkpoint-3'}, after step 3." in said
 
 
 class Saboteur(TrainerCallback):
