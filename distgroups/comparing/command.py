@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,39 +15,23 @@ from typing import NamedTuple
 from distgroups.base.call_sites import shown
 from distgroups.base.errors import ConfigError
 from distgroups.base.report import Finding, Report
-from distgroups.base.text import suggest
+from distgroups.base.text import counted, suggest
 from distgroups.comparing import record_file
 from distgroups.comparing.judging import CODES, Verdict, codes
+from distgroups.comparing.launches import CommandLaunches
+from distgroups.comparing.outcome import completed
 from distgroups.comparing.record import Record
 from distgroups.comparing.runs import Comparison, not_compared
 from distgroups.comparing.settings import (
-    VARIABLE,
     CannotCompareError,
-    Process,
-    RunFolder,
-    RunSettings,
-    read_json,
-    write_json,
 )
 from distgroups.reporting.files import ReportFiles, checked_paths
 from distgroups.reporting.outcome import Ending, Outcome
+from distgroups.reporting.redaction import command_without_secrets
 from distgroups.watching.command import finish
-from distgroups.watching.ending import ENDING_SIGNALS
-from distgroups.watching.launcher import POLL_SECONDS, launched
 
 _USUAL_STEPS = 3
 _WIDTH = 100
-# What launchers tell a rank, for a job of one. A port of 0 is any free one.
-_ON_ONE_RANK = {
-    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"], "1"),
-    **dict.fromkeys(
-        ["LOCAL_SIZE", "CROSS_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"], "1"
-    ),
-    **dict.fromkeys(["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_NNODES"], "1"),
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "0",
-    "TORCHELASTIC_USE_AGENT_STORE": "False",
-}
 _ENDING = "Nothing that follows those steps runs. The last may be run again."
 _HELD_BACK = (
     "Checkpoints of torch, safetensors, DCP, DeepSpeed, accelerate, Trainer, Lightning and distgroups are not written, "
@@ -77,18 +57,23 @@ def run_comparison(request: Request) -> int:
     other = _split(request.against if request.resumed is None else request.resumed)
     kept = None if request.against_record is None else record_file.read(request.against_record)
     steps = _steps(request, kept)
+    reference = _reference(request, other)
+    begun = Outcome("compare", request.command, Ending.RUNNING, _unfinished(), request.strict, reference=reference)
     files = ReportFiles()
-    files.add(checked_paths(request.reports), Outcome("compare", request.command, Ending.RUNNING, _unfinished()))
+    files.add(checked_paths(request.reports), begun)
     _say(_plan(request, other, steps))
     with files.folder_beside(".distgroups-compare-") as folder:
-        comparison = Comparison(_Launches(request.command, other), Path(folder), steps, request.ignored)
+        comparison = Comparison(CommandLaunches(request.command, other, _say), Path(folder), steps, request.ignored)
         try:
             verdict = _compare(request, comparison, kept)
         except CannotCompareError as error:
             verdict = not_compared(error)
+        except (KeyboardInterrupt, SystemExit):
+            files.update(replace(begun, ending=Ending.INTERRUPTED))
+            raise
     findings = (replace(one, line=one.line and shown(one.line)) for one in verdict.report.findings)
     _say(f"\ndistgroups compare: summary\n\n{replace(verdict, report=Report(tuple(findings), verdict.report.skipped))}")
-    return finish(Outcome("compare", request.command, Ending.STOPPED, verdict.report, request.strict), files)
+    return finish(completed(begun, verdict, comparison.job_record, comparison.job_status, steps), files)
 
 
 def _compare(request: Request, comparison: Comparison, kept: Record | None) -> Verdict:
@@ -102,7 +87,9 @@ def _compare(request: Request, comparison: Comparison, kept: Record | None) -> V
         return comparison.with_one_process()
     record = comparison.record()
     record_file.write(record, request.record)
-    return Verdict(Report(), (f"{_counted(len(record.steps))} recorded in {request.record}. Nothing was compared.",))
+    return Verdict(
+        Report(), (f"{counted(len(record.steps), 'step')} recorded in {request.record}. Nothing was compared.",)
+    )
 
 
 def _check(request: Request) -> None:
@@ -153,7 +140,7 @@ def _steps(request: Request, kept: Record | None) -> int:
     if kept is None:
         return request.steps or _USUAL_STEPS
     if request.steps is not None and request.steps > len(kept.steps):
-        raise ConfigError(f"{request.against_record} has only {_counted(len(kept.steps))}. Leave --steps out.")
+        raise ConfigError(f"{request.against_record} has only {counted(len(kept.steps), 'step')}. Leave --steps out.")
     return request.steps or len(kept.steps)
 
 
@@ -167,12 +154,17 @@ def _plan(request: Request, other: Sequence[str], steps: int) -> str:
         notes = "Dropout is off. " + _HELD_BACK.format(when="")
     else:
         notes = "The first saves as it always does. " + _HELD_BACK.format(when=" in the second")
-    lines = [f"distgroups compare will run {_counted(steps)} of", *(f"  {run}" for run in runs)]
+    lines = [f"distgroups compare will run {counted(steps, 'step')} of", *(f"  {run}" for run in runs)]
     return "\n".join([*lines, textwrap.fill(f"{_ENDING} {notes}", _WIDTH)])
 
 
-def _counted(steps: int) -> str:
-    return "1 step" if steps == 1 else f"{steps} steps"
+def _reference(request: Request, other: Sequence[str]) -> str | None:
+    """What the job is compared with."""
+    if other:
+        return shlex.join(command_without_secrets(other))
+    if request.against_record is not None:
+        return f"the record {request.against_record}"
+    return "one process" if request.record is None else None
 
 
 def _unfinished() -> Report:
@@ -181,71 +173,3 @@ def _unfinished() -> Report:
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-class _Launches(NamedTuple):
-    command: Sequence[str]
-    other_command: Sequence[str]
-
-    def announce(self, what: str) -> None:
-        _say(f"\ndistgroups compare: running {what}")
-
-    def job(self, settings: RunSettings) -> int:
-        return _run(self.command, os.environ, settings)
-
-    def other(self, settings: RunSettings) -> int:
-        return _run(self.other_command, os.environ, settings)
-
-    def alone(self, settings: RunSettings) -> int:
-        """The first rank's own command and environment have all that its launcher set, whichever that was."""
-        assert settings.follows is not None
-        described = RunFolder(settings.follows).process
-        if not described.exists():
-            raise CannotCompareError(
-                "The script starts its ranks itself, with multiprocessing, so it cannot be run on one. "
-                "Start it with torchrun, or pass --against a command that starts one rank."
-            )
-        process = Process(**read_json(described))
-        replaced = {name: value for name, value in _ON_ONE_RANK.items() if name in process.environment}
-        return _run(process.command, process.environment | replaced, settings, process.directory)
-
-
-def _run(
-    command: Sequence[str], environment: Mapping[str, str], settings: RunSettings, directory: str | None = None
-) -> int:
-    folder = RunFolder(settings.folder)
-    write_json(folder.settings, settings)
-    with launched(command, {**environment, VARIABLE: str(folder.settings)}, directory) as (job, relay):
-        while job.returncode is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(POLL_SECONDS)
-            relay.pass_on()
-            if job.returncode is None and folder.cut_off.exists():
-                _kill_with_descendants(job.pid)
-    for number in relay.received:
-        if number in ENDING_SIGNALS:
-            raise SystemExit(128 + number)
-    return 0 if folder.cut_off.exists() else job.returncode
-
-
-def _kill_with_descendants(pid: int) -> None:
-    """Parents first, so that no shell goes on to its next line. The job shares our process group."""
-    children = defaultdict(list)
-    for child, parent in _parents():
-        children[parent].append(child)
-    family = [pid]
-    for member in family:
-        family += children[member]
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(member, signal.SIGKILL)
-
-
-def _parents() -> Iterator[tuple[int, int]]:
-    """Each process's id with its parent's. A slim container has no `ps`, and macOS no /proc."""
-    if not os.path.isdir("/proc/self"):
-        for line in subprocess.check_output(["ps", "-A", "-o", "pid=,ppid="], text=True).splitlines():
-            child, parent = line.split()
-            yield int(child), int(parent)
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            yield int(path.name), int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -8,7 +8,7 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from distgroups.reporting.outcome import Curve, Outcome, Point, name_backends
+from distgroups.reporting.outcome import Curve, OptimizerStatus, Outcome, Point, name_backends
 from distgroups.reporting.redaction import command_without_secrets
 
 BEGINNING = re.compile(r'\{\s*"ok":\s*(true|false),\s*"findings":')
@@ -24,17 +24,19 @@ def render(outcome: Outcome) -> str:
         "tool": outcome.tool,
         "command": command_without_secrets(outcome.command),
         "versions": dict(outcome.versions),
+        "time": outcome.time.isoformat(timespec="seconds"),
         "finished": outcome.is_finished,
         "ending": outcome.ending.value,
         "exit_status": outcome.exit_status,
         "backend": name_backends(outcome.backends) if outcome.optimizers else None,
         "ranks": outcome.ranks,
         "steps": outcome.steps,
-        "optimizers": [
-            {"key": one.key, "class": one.class_name, "model": one.model, "backends": one.backends, "steps": one.steps}
-            for one in outcome.optimizers
+        "optimizers": [_without_groups(optimizer) for optimizer in outcome.optimizers],
+        "groups": [
+            {"optimizer": optimizer.key, "stage": optimizer.stage, **asdict(group)}
+            for optimizer in outcome.optimizers
+            for group in optimizer.groups
         ],
-        "groups": [{"optimizer": one.key, **asdict(group)} for one in outcome.optimizers for group in one.groups],
         "curves": [_in_columns(curve) for curve in outcome.curves],
     }
     if outcome.tool == "compare":
@@ -43,9 +45,21 @@ def render(outcome: Outcome) -> str:
     return json.dumps(_with_nulls(fields), indent=2)
 
 
+def _without_groups(optimizer: OptimizerStatus) -> dict[str, Any]:
+    return {
+        "key": optimizer.key,
+        "stage": optimizer.stage,
+        "class": optimizer.class_name,
+        "model": optimizer.model,
+        "backend": name_backends(optimizer.backends),
+        "steps": optimizer.steps,
+    }
+
+
 def _in_columns(curve: Curve) -> dict[str, Any]:
     columns = {name: [getattr(point, name) for point in curve.points] for name in Point._fields}
-    return {"optimizer": curve.optimizer, "group": curve.group, "first_rank": curve.first_rank, **columns}
+    place = {"optimizer": curve.optimizer, "stage": curve.stage, "first_rank": curve.first_rank}
+    return {**place, "group": curve.group, **columns}
 
 
 def _with_nulls(value: Any) -> Any:

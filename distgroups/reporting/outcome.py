@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Literal, NamedTuple
 
 from distgroups.base.report import Report
@@ -14,7 +16,7 @@ class Ending(enum.Enum):
     RUNNING = "running"
     FINISHED = "finished"
     STOPPED = "stopped"  # after the steps that were asked for
-    ABORTED = "aborted"  # at its first error, as was asked
+    ABORTED = "aborted"  # by us, before those steps: at its first error if that was asked, or as it cannot be compared
     INTERRUPTED = "interrupted"  # by Ctrl-C or another signal from outside
     FAILED = "failed"
 
@@ -56,8 +58,9 @@ class Point(NamedTuple):
 class Curve:
     optimizer: str  # its `key`
     group: str  # its `title`
-    first_rank: int  # of those that train it together. Each stage of a pipeline has its own curves.
     points: tuple[Point, ...]
+    first_rank: int = 0  # of those that train it together
+    stage: int | str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,17 @@ class Distance:
     allowed: float | None  # the share that rounding explains
     is_outside: bool
 
+    @property
+    def badness(self) -> tuple[bool, float]:
+        """To sort by. All that rounding does not explain is worse than all that it does."""
+        if self.distance is None:
+            return self.is_outside, math.inf if self.is_outside else 0.0
+        return self.is_outside, self.distance
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -87,6 +101,7 @@ class Outcome:
     optimizers: tuple[OptimizerStatus, ...] = ()
     checked: tuple[str, ...] = ()
     curves: tuple[Curve, ...] = ()
+    time: datetime = field(default_factory=now)
     # Only `compare` has these.
     reference: str | None = None  # what the job was compared with, in words
     remarks: tuple[str, ...] = ()
@@ -108,6 +123,15 @@ class Outcome:
     @property
     def backends(self) -> list[str]:
         return list(dict.fromkeys(backend for optimizer in self.optimizers for backend in optimizer.backends))
+
+
+def finite_or_none(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
+
+
+def ratio(part: float, whole: float) -> float | None:
+    """None where it would not be finite, as for the first update of a bias that starts at 0."""
+    return finite_or_none(part / whole) if whole != 0 and math.isfinite(whole) else None
 
 
 def name_backends(backends: Sequence[str]) -> str:

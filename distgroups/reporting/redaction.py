@@ -1,4 +1,4 @@
-"""A command as it may be shown to others."""
+"""Commands and source lines as they may be shown to others: without what looks like a password or a token."""
 
 from __future__ import annotations
 
@@ -11,15 +11,20 @@ _SECRET_NAME = r"""
     (?![\w.-]*(?:pad|bos|eos|unk|sep|cls|mask|per)[_-]token)
     [\w.-]*(?:token|secret|password|passwd|credentials?|(?:api|access|secret|private|wandb|auth)[_-]?key)
 """
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s,;]+)"""
+_QUOTED = r"""(?:"[^"]*"|'[^']*')"""
+_VALUE = rf"(?:{_QUOTED}|[^\s,;]+)"
 _SECRET_FLAG = re.compile(rf"(?=-){_SECRET_NAME}", re.IGNORECASE | re.VERBOSE)
-# One word may hold many, as what follows `bash -c` does.
-_SECRETS = (
-    re.compile(rf"({_SECRET_NAME}(?:=|[\"']\s*:\s*)){_VALUE}", re.IGNORECASE | re.VERBOSE),
-    re.compile(rf"((?=-){_SECRET_NAME}\s+)(?!--){_VALUE}", re.IGNORECASE | re.VERBOSE),
+_BY_THEIR_FORM = (
     re.compile(r"(://)[^/\s@]+(?=@)"),  # a URL's user and password
     re.compile(r"\b(hf_)[A-Za-z0-9]{30,}"),
 )
+# One word of a command may hold many, as what follows `bash -c` does.
+_IN_TEXT = (
+    re.compile(rf"({_SECRET_NAME}(?:=|[\"']\s*:\s*)){_VALUE}", re.IGNORECASE | re.VERBOSE),
+    re.compile(rf"((?=-){_SECRET_NAME}\s+)(?!--){_VALUE}", re.IGNORECASE | re.VERBOSE),
+    *_BY_THEIR_FORM,
+)
+_IN_CODE = (re.compile(rf"({_SECRET_NAME}[\"'\]]*\s*[=:]\s*){_QUOTED}", re.IGNORECASE | re.VERBOSE), *_BY_THEIR_FORM)
 _HIDDEN = "***"
 
 
@@ -32,6 +37,14 @@ def command_without_secrets(command: Sequence[str]) -> list[str]:
 
 
 def without_secrets(text: str) -> str:
-    for secret in _SECRETS:
+    return _hide(_IN_TEXT, text)
+
+
+def code_without_secrets(code: str) -> str:
+    return _hide(_IN_CODE, code)
+
+
+def _hide(secrets: Sequence[re.Pattern[str]], text: str) -> str:
+    for secret in secrets:
         text = secret.sub(rf"\g<1>{_HIDDEN}", text)
     return text

@@ -35,8 +35,9 @@ def run_watched(command: Sequence[str], settings: Settings, reports: Sequence[Pa
     files = ReportFiles()
     files.add(checked_paths(reports), outcome_so_far([]))
     with files.folder_beside(".distgroups-watch-") as folder:
-        follower = _Follower(Path(folder), lambda statuses: files.update(outcome_so_far(statuses)))
-        environment = {**os.environ, VARIABLE: settings._replace(folder=folder).to_json()}
+        follower = _Follower(Path(folder), files, outcome_so_far)
+        handed_over = settings._replace(folder=folder, draws_curves=bool(reports))
+        environment = {**os.environ, VARIABLE: handed_over.to_json()}
         with launched(command, environment) as (job, relay):
             follower.follow(job, relay)
 
@@ -51,17 +52,21 @@ def finish(outcome: Outcome, files: ReportFiles, jobs_status: int = 0) -> int:
     are_written = files.update(outcome)
     if jobs_status != 0:
         return jobs_status
+    if outcome.report.ok and not outcome.passes:
+        print("With --strict, a warning fails.", file=sys.stderr)
     if not outcome.passes:
         return 1
     return 0 if are_written else 2
 
 
 class _Follower:
-    """Reads the processes' statuses while the job runs, and calls `on_change` with them."""
+    """Reads the processes' statuses while the job runs, and keeps the reports up to date."""
 
-    def __init__(self, folder: Path, on_change: Callable[[list[Status]], None]) -> None:
+    def __init__(self, folder: Path, files: ReportFiles, outcome_so_far: Callable[[list[Status]], Outcome]) -> None:
         self._folder = folder
-        self._on_change = on_change
+        self._files = files
+        self._outcome_so_far = outcome_so_far
+        self._outcome = outcome_so_far([])
         self._by_file: dict[Path, Status] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
 
@@ -87,7 +92,8 @@ class _Follower:
         with contextlib.suppress(OSError):
             changed = [path for path in self._folder.glob("[!.]*") if self._read_if_changed(path)]
             if changed:
-                self._on_change(self.statuses)
+                self._outcome = self._outcome_so_far(self.statuses)
+        self._files.update(self._outcome)
 
     def _read_if_changed(self, path: Path) -> bool:
         stat = path.stat()

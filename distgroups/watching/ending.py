@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from distgroups.base.call_sites import Line, line_of_exception, shown
 from distgroups.base.report import Finding
-from distgroups.reporting.redaction import without_secrets
+from distgroups.reporting.redaction import code_without_secrets, without_secrets
 
 JOB_FAILED = "job-failed"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -30,7 +30,7 @@ class Exit:
     """What the command saw of the job's end."""
 
     returncode: int  # as `subprocess` has it: negative for a signal
-    was_signalled: bool  # the command itself was told to end
+    was_signalled: bool = False  # the command itself was told to end
 
     @property
     def status(self) -> int:
@@ -53,8 +53,9 @@ def crash_of(exception: BaseException | None) -> Crash | None:
     is_failing_exit = isinstance(exception, SystemExit) and exception.code not in (0, None)
     if exception is None or not (is_failing_exit or isinstance(exception, Exception | KeyboardInterrupt)):
         return None
-    said = "".join(traceback.format_exception_only(exception)).strip()
-    error = without_secrets(said.splitlines()[0])[:_MOST_CHARACTERS]
+    said = "".join(traceback.format_exception_only(exception)).encode(errors="backslashreplace").decode()
+    first = next(line for line in said.splitlines() if not line.startswith(" "))  # a SyntaxError begins with its place
+    error = without_secrets(first[:_MOST_CHARACTERS])
     return Crash(error, line_of_exception(exception), isinstance(exception, KeyboardInterrupt))
 
 
@@ -62,7 +63,8 @@ def failed_by_crash(crash: Crash, rank: int, steps: int) -> Finding:
     when = f"after step {steps}" if steps else "before its first step"
     message = f"the job failed {when}, on rank {rank}.\n{crash.error}"
     if crash.line is not None:
-        message += f"\nIt was raised at {shown(crash.line)}" + (f":\n  {crash.line.code}" if crash.line.code else ".")
+        code = code_without_secrets(crash.line.code)
+        message += f"\nIt was raised at {shown(crash.line)}" + (f":\n  {code}" if code else ".")
     return Finding(JOB_FAILED, "error", message, (), (rank,), steps, crash.line and str(crash.line))
 
 

@@ -55,7 +55,7 @@ def outcome_of(
         findings += (_nothing_watched(statuses, ending),)
     is_distributed = any(status.world_size > 1 for status in statuses)
     if has_stepped and is_distributed and not any(status.rounds_compared for status in statuses):
-        skipped += ("agreement between ranks (they were never seen at one step)",)
+        skipped = ("agreement between ranks (they were never seen at one step)", *skipped)
     return Outcome(
         tool="watch",
         command=command,

@@ -15,31 +15,39 @@ from distgroups.watching.status import NOTHING_WATCHED
 
 _SHOWN_GROUPS = 6
 _SHOWN_OPTIMIZERS = 3
-_SHOWN_OMISSIONS = 5
+_SHOWN_OMISSIONS = 10
 _WIDTH = 100
 
 
 def summary_of(outcome: Outcome) -> str:
     report = outcome.report
     lines = ["distgroups watch: summary"]
-    for optimizer in outcome.optimizers[:_SHOWN_OPTIMIZERS]:
+    optimizers = wording.with_stages_joined(outcome.optimizers)
+    for optimizer in optimizers[:_SHOWN_OPTIMIZERS]:
         lines += ["", wording.headline(optimizer), _groups_table(optimizer.groups)]
-    if len(outcome.optimizers) > _SHOWN_OPTIMIZERS:
-        lines.append(f"and {len(outcome.optimizers) - _SHOWN_OPTIMIZERS} more optimizers")
+    if len(optimizers) > _SHOWN_OPTIMIZERS:
+        lines.append(f"and {len(optimizers) - _SHOWN_OPTIMIZERS} more optimizers")
     lines.append("")
     if outcome.checked:
         lines.append(_wrapped(f"Checked: {', '.join(outcome.checked)}"))
-    lines += [_wrapped(f"Not checked: {what}") for what in report.skipped[:_SHOWN_OMISSIONS]]
-    if len(report.skipped) > _SHOWN_OMISSIONS:
-        lines.append(f"Not checked: {len(report.skipped) - _SHOWN_OMISSIONS} more, which --report lists")
+    lines += [_wrapped(f"Not checked: {what}") for what in _shown_omissions(report.skipped)]
     if outcome.ending is Ending.INTERRUPTED:
         lines.append("The job was interrupted.")
     lines += map(_finding_line, report.findings)
     errors = sum(finding.severity == "error" for finding in report.findings)
     lines.append(f"Errors: {errors}. Warnings: {len(report.findings) - errors}." if report.findings else "No findings.")
-    if report.ok and not outcome.passes:
-        lines.append("With --strict, a warning fails the job.")
     return "\n".join(lines)
+
+
+def _shown_omissions(skipped: Sequence[str]) -> Sequence[str]:
+    """The last says what only `compare` can show."""
+    if len(skipped) <= _SHOWN_OMISSIONS + 1:
+        return skipped
+    return [
+        *skipped[: _SHOWN_OMISSIONS - 1],
+        f"{len(skipped) - _SHOWN_OMISSIONS} more, which --report lists",
+        skipped[-1],
+    ]
 
 
 def _groups_table(groups: Sequence[GroupStatus]) -> str:
