@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from distgroups.backends.hooks.clip_log import ClipLog
-from distgroups.base.patches import Patches
+from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.ranks.board import Board
 from distgroups.ranks.collectives import this_rank
 from distgroups.ranks.hashes import replicas_key
@@ -75,19 +75,20 @@ class _Series:
 
 
 class Curves:
-    """It follows a job until `patches` are undone. Only the first of the ranks that train a model keeps its points."""
+    """It follows a job until its hooks are undone. Only the first of the ranks that train a model keeps its points."""
 
-    def __init__(self, name: str, recorder: Recorder, patches: Patches) -> None:
+    def __init__(self, name: str, recorder: Recorder, hooks: QuietHooks) -> None:
         """`name` is the same on every rank."""
         self._name = name
         self._recorder = recorder
-        self._clips = ClipLog(patches)
+        self._clips = ClipLog(hooks.patches)
         self._board = Board()
         self._waits_for_others = True
         self._due_next: set[str] = set()  # by `History.key`, as are these two
-        self._open_steps: dict[str, _OpenStep] = {}
+        self._open_steps: dict[str, _OpenStep | None] = {}  # None if measuring failed
         self._series: dict[str, _Series] = {}
-        patches.on_undo(self._open_steps.clear)
+        self._hooks = hooks
+        hooks.patches.on_undo(self._open_steps.clear)
 
     @property
     def all(self) -> tuple[Curve, ...]:
@@ -111,7 +112,7 @@ class Curves:
             self._series[history.key] = _Series(
                 min(peers), job.live.pipeline_stage() if job.stage is None else job.stage
             )
-        self._open_steps[history.key] = _measure(job, self._clips)
+        self._open_steps[history.key] = self._hooks.quiet(_measure)(job, self._clips)
 
     def stepped(self, history: History) -> None:
         if self._recorder.is_due(history.step + 1):
@@ -123,7 +124,7 @@ class Curves:
             self._clips.forget(history.params())
         step = self._open_steps.pop(history.key, None)
         if step is not None and step.number == history.step:
-            self._add_up(history.key, step)
+            self._hooks.quiet(self._add_up)(history.key, step)
 
     def _add_up(self, key: str, step: _OpenStep) -> None:
         message = {"key": key, "step": step.number, "groups": _with_updates(step)}

@@ -35,6 +35,7 @@ from distgroups.verification.checks import CHECKS
 from distgroups.verification.coverage import NotChecked
 from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import FIRST_STEPS, History
+from distgroups.watching.curves import Curves
 from distgroups.watching.description import backends_not_run, describe_optimizer
 from distgroups.watching.ending import Crash, crash_of, uncaught_exception
 from distgroups.watching.expectations import Expectations
@@ -145,6 +146,7 @@ class Watcher:
         self.auditor = Auditor(self, self._name, CHECKS, settings.every, ignored, Layout(), settings.steps)
         self._ties.listen(self.auditor.hooks)
         remember_modules_before_freezing(self.auditor.hooks)
+        self._curves = Curves(self._name, self.auditor.recorder, self.auditor.hooks) if settings.draws_curves else None
         atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Watcher:
@@ -172,6 +174,8 @@ class Watcher:
         if layout != Layout():
             self.auditor.layout = layout
         self._files.add(report_paths, self._outcome())
+        if report_paths and self._curves is None:
+            self._curves = Curves(self._name, self.auditor.recorder, self.auditor.hooks)
 
     def close(self) -> None:
         global _current
@@ -211,6 +215,8 @@ class Watcher:
         if self.auditor.latest_job is not None:
             described = describe_optimizer(self.auditor.latest_job)
             self._optimizers[described.key] = described
+            if self._curves is not None:
+                self._curves.looked(self.auditor.latest_job)
         if self._waits_for_others:
             self.auditor.collect(_ENDING_PATIENCE)
             self._waits_for_others = not self.auditor.board.has_pending_rounds
@@ -219,6 +225,8 @@ class Watcher:
             self._end_job(1)
 
     def stepped(self, history: History) -> None:
+        if self._curves is not None:
+            self._curves.stepped(history)
         self._steps[history.key] = history.step
         if history.step == FIRST_STEPS:
             self._ties.stop_if_busy(FIRST_STEPS)
@@ -276,7 +284,7 @@ class Watcher:
             checked=self.checked,
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,
-            curves=(),
+            curves=() if self._curves is None else self._curves.all,
             versions=loaded_versions(),
             ending=self._ending,
             crash=self._crash,
