@@ -199,11 +199,18 @@ def digest(
 
 
 @app.command()
-def diff(first: Checkpoint, second: Checkpoint, as_json: Json = False) -> None:
+def diff(
+    first: Checkpoint,
+    second: Checkpoint,
+    tolerance: Annotated[
+        float | None, typer.Option(help="Pass a tensor whose change is at most this share of its norm, such as 1e-3.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """Compare two checkpoints' names, shapes, ties and values."""
     from distgroups.cli import checkpoints
 
-    raise typer.Exit(checkpoints.diff(first, second, as_json))
+    raise typer.Exit(checkpoints.diff(first, second, tolerance, as_json))
 
 
 @app.command()

@@ -148,7 +148,7 @@ def test_digest_and_diff(cli, tmp_path):
     save_file(values, b)
     status, text = cli("diff", a, b, "--json")
     assert status == 1
-    assert {tuple(one.values()) for one in json.loads(text)["differences"]} == {
+    assert {(one["name"], one["what"], one["largest"]) for one in json.loads(text)["differences"]} == {
         ("temperature", "only in the first", None),
         ("new", "only in the second", None),
         ("norm.weight", "shape (10,) against (3,)", None),

@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from distgroups.checkpoint.huggingface.pretrained import as_other_has_it
+from distgroups.checkpoint.inspecting.untold_ties import BLOCK_ELEMENTS, UntoldTie, untold_ties
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.pieces import Region, as_bytes, dtype_name
-
-_BLOCK_ELEMENTS = 1 << 21
 
 
 class Difference(NamedTuple):
     name: str
     what: str
     largest: float | None = None  # of the absolute differences in value
+    relative: float | None = None  # the norm of the difference, over that of the first
+    is_tolerated: bool = False  # it is worth saying, and the checkpoints count as the same
+
+
+class _Change(NamedTuple):
+    largest: float
+    relative: float
 
 
 class _Stored(NamedTuple):
     source: Source
     key: str
 
+    def read(self, block: Region) -> torch.Tensor:
+        return self.source.read(self.key, block)
 
-def compare(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
+
+def compare(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> Iterator[Difference]:
+    """`tolerance` is the relative change that a floating-point tensor may have."""
     first, second = as_other_has_it(first, second), as_other_has_it(second, first)
     first_keys = _keys_by_name(first, second)
     second_keys = _keys_by_name(second, first)
-    yield from (Difference(name, "only in the first") for name in first_keys if name not in second_keys)
-    yield from (Difference(name, "only in the second") for name in second_keys if name not in first_keys)
+    untold_in_first = {tie.name: tie for tie in untold_ties(first, second) if tie.name not in first_keys}
+    untold_in_second = {tie.name: tie for tie in untold_ties(second, first) if tie.name not in second_keys}
+    yield from (_only_in("first", name, untold_in_second.get(name)) for name in first_keys if name not in second_keys)
+    yield from (_only_in("second", name, untold_in_first.get(name)) for name in second_keys if name not in first_keys)
+    first_keys |= {tie.name: tie.key for tie in untold_in_first.values() if not tie.is_apart_in_other}
+    second_keys |= {tie.name: tie.key for tie in untold_in_second.values() if not tie.is_apart_in_other}
     if first.catalog is not None and second.catalog is not None:
         yield from _ties_only_in(first, second, "first")
         yield from _ties_only_in(second, first, "second")
@@ -42,7 +57,8 @@ def compare(first: Checkpoint, second: Checkpoint) -> Iterator[Difference]:
         second_key = second_keys.get(name)
         if second_key is not None and (first_key, second_key) not in compared:
             compared.add((first_key, second_key))
-            yield from _compare_tensors(name, _Stored(first.weights, first_key), _Stored(second.weights, second_key))
+            stored = _Stored(first.weights, first_key), _Stored(second.weights, second_key)
+            yield from _compare_tensors(name, *stored, tolerance)
 
 
 def _keys_by_name(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, str]:
@@ -54,6 +70,16 @@ def _keys_by_name(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, str]:
         if stored:
             keys.update({name: stored[0] for name in tie if name not in keys})
     return keys
+
+
+def _only_in(side: str, name: str, untold: UntoldTie | None) -> Difference:
+    """`untold` is how the other side may have it all the same."""
+    other_side = "second" if side == "first" else "first"
+    if untold is None:
+        return Difference(name, f"only in the {side}")
+    if untold.is_apart_in_other:
+        return Difference(name, f"differs from {untold.key} in the {side}; the {other_side} ties them, or lacks it")
+    return Difference(name, f"taken as tied to {untold.key} in the {other_side}", is_tolerated=True)
 
 
 def _ties_only_in(checkpoint: Checkpoint, other: Checkpoint, side: str) -> Iterator[Difference]:
@@ -72,7 +98,7 @@ def _value_differences(first: Checkpoint, second: Checkpoint) -> Iterator[Differ
                 yield Difference(key, "extra state differs")
 
 
-def _compare_tensors(name: str, first: _Stored, second: _Stored) -> Iterator[Difference]:
+def _compare_tensors(name: str, first: _Stored, second: _Stored, tolerance: float | None) -> Iterator[Difference]:
     first_spec = first.source.specs[first.key]
     second_spec = second.source.specs[second.key]
     if first_spec.shape != second_spec.shape:
@@ -80,22 +106,35 @@ def _compare_tensors(name: str, first: _Stored, second: _Stored) -> Iterator[Dif
         return
     if first_spec.dtype != second_spec.dtype:
         yield Difference(name, f"dtype {dtype_name(first_spec.dtype)} against {dtype_name(second_spec.dtype)}")
-    blocks = Region.whole([first_spec.numel]).blocks(_BLOCK_ELEMENTS)
-    largest = _largest(
-        largest_difference(first.source.read(first.key, block), second.source.read(second.key, block))
-        for block in blocks
-    )
-    if largest is not None:
-        yield Difference(name, "values differ", largest)
+    change = _change(first, second)
+    if change is not None:
+        are_fractions = first_spec.dtype.is_floating_point or first_spec.dtype.is_complex
+        is_tolerated = tolerance is not None and are_fractions and change.relative <= tolerance
+        yield Difference(name, "values differ", change.largest, change.relative, is_tolerated)
 
 
-def largest_difference(first: torch.Tensor, second: torch.Tensor) -> float | None:
+def _change(first: _Stored, second: _Stored) -> _Change | None:
     """None if the values are the same: bit for bit, where the dtypes agree."""
-    pairs = zip(first.reshape(-1).split(_BLOCK_ELEMENTS), second.reshape(-1).split(_BLOCK_ELEMENTS), strict=True)
-    return _largest(_block_difference(*pair) for pair in pairs)
+    same_blocks = []
+    largest, distances, sizes = [], [], []
+    for block in Region.whole([first.source.specs[first.key].numel]).blocks(BLOCK_ELEMENTS):
+        values = first.read(block)
+        differences = _differences(values, second.read(block))
+        if differences is None:
+            same_blocks.append(block)  # their size is needed only if another differs
+        else:
+            largest.append(differences.abs().max())
+            distances.append(float(differences.norm()))
+            sizes.append(_finite_norm(values))
+    if not largest:
+        return None
+    distance = math.hypot(*distances)
+    size = math.hypot(*sizes, *(_finite_norm(first.read(block)) for block in same_blocks))
+    relative = distance / size if size else math.inf if distance else 0.0
+    return _Change(float(torch.stack(largest).max()), relative)  # unlike Python's max, torch's keeps a NaN
 
 
-def _block_difference(first: torch.Tensor, second: torch.Tensor) -> float | None:
+def _differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor | None:
     same_dtype = first.dtype == second.dtype
     if same_dtype and torch.equal(as_bytes(first), as_bytes(second)):
         return None
@@ -103,12 +142,10 @@ def _block_difference(first: torch.Tensor, second: torch.Tensor) -> float | None
     first, second = first.to(wide), second.to(wide)
     if not same_dtype and torch.equal(first, second):
         return None
-    differences = torch.where(first == second, 0, first - second)  # so that equal infinities give 0
-    return float(differences.abs().max())
+    return torch.where(first == second, 0, first - second)  # so that equal infinities give 0
 
 
-def _largest(differences: Iterable[float | None]) -> float | None:
-    found = [difference for difference in differences if difference is not None]
-    if not found:
-        return None
-    return float(torch.tensor(found, dtype=torch.float64, device="cpu").max())  # unlike Python's max, it keeps a NaN
+def _finite_norm(values: torch.Tensor) -> float:
+    """A mask's infinities would make any change look like none."""
+    wide = values.to(torch.complex128 if values.is_complex() else torch.float64)
+    return float(wide.nan_to_num(0.0, 0.0, 0.0).norm())
