@@ -82,7 +82,11 @@ def compare(
         str | None, typer.Option(metavar="COMMAND", help="Compare with this command, in place of one process.")
     ] = None,
     resumed: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Check that this command goes on from the job's checkpoint.")
+        str | None,
+        typer.Option(
+            metavar="COMMAND",
+            help="Check that this command goes on from the job's checkpoint. Give both a new output folder.",
+        ),
     ] = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Only run the job, and keep its record.")] = None,
     against_record: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare with a kept record.")] = None,

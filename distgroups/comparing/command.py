@@ -63,16 +63,18 @@ def run_comparison(request: Request) -> int:
     files = ReportFiles()
     files.add(checked_paths(request.reports), begun)
     _say(_plan(request, other, steps))
-    with files.folder_beside(".distgroups-compare-") as folder:
-        launches = _Launches(request.command, other, _say)
-        comparison = Comparison(launches, Path(folder), steps, request.ignored)
-        try:
-            verdict = _compare(request, comparison, kept)
-        except CannotCompareError as error:
-            verdict = not_compared(error)
-        except (KeyboardInterrupt, SystemExit):
-            files.update(replace(begun, ending=Ending.INTERRUPTED))
-            raise
+    try:
+        with files.folder_beside(".distgroups-compare-") as folder:
+            launches = _Launches(request.command, other, _say)
+            comparison = Comparison(launches, Path(folder), steps, request.ignored)
+            try:
+                verdict = _compare(request, comparison, kept)
+            except CannotCompareError as error:
+                verdict = not_compared(error)
+    except (KeyboardInterrupt, SystemExit):
+        files.update(replace(begun, ending=Ending.INTERRUPTED))
+        _say("\ndistgroups compare: interrupted. Nothing was compared, and its scratch folder is removed.")
+        raise
     findings = (replace(one, line=one.line and shown(one.line)) for one in verdict.report.findings)
     _say(f"\ndistgroups compare: summary\n\n{replace(verdict, report=Report(tuple(findings), verdict.report.skipped))}")
     return finish(completed(begun, verdict, comparison.job_record, launches.job_status, steps), files)
@@ -143,6 +145,8 @@ def _split(command: str | None) -> list[str]:
         words = shlex.split(command)
     except ValueError as error:
         raise ConfigError(f"Cannot read the command {command!r}: {error}.") from error
+    if len(words) == 1 and shutil.which(words[0]) is None and os.path.isfile(words[0]):
+        raise ConfigError(f"Cannot run {command!r}, which is no program. For a record, pass --against-record.")
     if not words or shutil.which(words[0]) is None:
         raise ConfigError(f'Cannot run {command!r}. Give a program and its arguments, as in "env A=1 python train.py".')
     return words
@@ -165,7 +169,10 @@ def _plan(request: Request, other: Sequence[str], steps: int) -> str:
     if request.resumed is None:
         notes = "Dropout is off. " + _HELD_BACK.format(when="")
     else:
-        notes = "The first saves as it always does. " + _HELD_BACK.format(when=" in the second")
+        notes = (
+            "The first saves as it always does, so give it a new output folder: it is stopped before it replaces or "
+            f"removes an earlier checkpoint. The second runs up to {counted(steps - 1, 'step')} from the checkpoint. "
+        ) + _HELD_BACK.format(when=" in the second")
     lines = [f"distgroups compare will run {counted(steps, 'step')} of", *(f"  {run}" for run in runs)]
     return "\n".join([*lines, textwrap.fill(f"{_ENDING} {notes}", _WIDTH)])
 

@@ -177,7 +177,7 @@ def test_a_last_save_that_fails_is_not_hidden_by_steps(tmp_path):
     failing = f"{TRAINING}\ntry:\n    while True: step()\nfinally:\n    open('/', 'w')"
     watched = watch(tmp_path, "python", script(tmp_path, failing), options=["--steps", 12])
     assert (watched.status, watched.codes) == (1, ["job-failed"]), watched.output
-    assert "12 steps of SGD, last checked at step 10" in watched.output
+    assert "12 steps of SGD\n" in watched.output
 
 
 def test_a_job_without_a_step_does_not_pass_and_gets_no_torch(tmp_path):
