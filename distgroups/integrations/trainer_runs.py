@@ -39,7 +39,7 @@ def require_fit(trainer: Any, root: Location, monitor: Monitor, save_by_name: bo
     storage_at(root)
     needs_folders = {
         "push_to_hub": trainer.args.push_to_hub,
-        "save_only_model": trainer.args.save_only_model,
+        "save_only_model": trainer.args.save_only_model and not trainer_internals.demands_only_model(trainer),
         "save_by_name=False": not save_by_name,
         "a layout with a group": monitor.layout.group is not None,
         "a subclass that saves the optimizer itself": trainer_internals.saves_optimizer_its_own_way(trainer),

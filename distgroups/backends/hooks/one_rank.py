@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.unsharded import leave_unsharded
 
 _LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
@@ -38,6 +39,7 @@ def run_on_one_rank(hooks: QuietHooks, job_ranks: int, job_accumulation: int, ke
     hooks.once_imported("accelerate.accelerator", frameworks.hook_accelerator)
     hooks.once_imported("accelerate.utils.deepspeed", frameworks.hook_accelerates_deepspeed_config)
     hooks.once_imported("deepspeed.runtime.config", frameworks.hook_deepspeed_config)
+    leave_unsharded(hooks)
     for module in _LIGHTNING_TRAINERS:
         hooks.once_imported(module, functools.partial(frameworks.hook_lightning, "Trainer"))
     for module in _FABRICS:

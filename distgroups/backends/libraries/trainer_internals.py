@@ -116,6 +116,11 @@ def saving_only_progress(trainer: Any, output_dir: str) -> Iterator[None]:
         yield
 
 
+def demands_only_model(trainer: Any) -> bool:
+    """Trainer cannot resume a model that `from_pretrained` has sharded, and saves one only with `save_only_model`."""
+    return getattr(trainer, "is_distributed_loading_by_transformers", False)
+
+
 def saves_model_its_own_way(trainer: Any) -> bool:
     return _overrides(trainer, _MODEL_STEPS)
 
