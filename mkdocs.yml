@@ -22,6 +22,7 @@ nav:
       - how-to/lora-with-trl.md
       - how-to/lightning-and-fabric.md
       - how-to/preemptible-run.md
+      - how-to/weights-at-every-step.md
       - how-to/muon-under-zero.md
       - how-to/mup-sweep.md
       - how-to/experts-and-pipelines.md
@@ -42,6 +43,7 @@ nav:
   - Saving:
       - checkpoints.md
       - long-runs.md
+      - gather.md
       - convert.md
       - experts-and-pipelines.md
       - hugging-face.md

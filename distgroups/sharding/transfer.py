@@ -34,6 +34,7 @@ rank moves. A rank tells its regions to the owners alone, so nobody holds a tabl
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -150,8 +151,7 @@ class Transfer(Generic[Key]):
         """
         self._require_covered()
         patience = min(_PATIENCE_SECONDS, ranks.timeout / 10)
-        consuming: futures.Future[None] = futures.Future()
-        consuming.set_result(None)
+        consuming = _finished()
         with futures.ThreadPoolExecutor(1, "distgroups-stream") as thread:
             for ranges in _buckets(self._routes, self._wire.bucket_bytes):
                 is_slow = bool(futures.wait([consuming], patience).not_done)
@@ -168,7 +168,7 @@ class Transfer(Generic[Key]):
                 self._wire.copy(held, owned, rounds)
                 spans = [Span(self._keys[one.number], one.start, data.cpu()) for one, data in flat.items()]
                 if spans:
-                    consuming = thread.submit(contextvars.copy_context().run, consume, spans)
+                    consuming = _start(thread, functools.partial(consume, spans))
                 del flat, owned, spans  # before the next bucket is allocated
         consuming.result()
 
@@ -250,13 +250,36 @@ class Transfer(Generic[Key]):
         for one, data in flat.items():
             for rank, regions in self._holders.get(one.number, {}).items():
                 for box in (box for region in regions for box in _boxes_in_range(region, one)):
-                    offset = int(data.storage_offset()) + box.start - one.start
-                    views[rank].append(data.as_strided(box.sizes, box.strides, offset))
+                    start, strides = _start_and_strides(box)
+                    offset = int(data.storage_offset()) + start - one.start
+                    views[rank].append(data.as_strided(box.sizes, strides, offset))
         return views
+
+
+def _start(thread: futures.Executor, work: Callable[[], None]) -> futures.Future[None]:
+    try:
+        return thread.submit(contextvars.copy_context().run, work)  # the context says who hears its heartbeat
+    except RuntimeError:  # in an `atexit` handler a pool takes no more work
+        work()
+        return _finished()
+
+
+def _finished() -> futures.Future[None]:
+    future: futures.Future[None] = futures.Future()
+    future.set_result(None)
+    return future
+
+
+@functools.lru_cache(maxsize=1 << 14)  # a model's layers repeat a few shapes, and a loop gathers at every step
+def _start_and_strides(box: Region) -> tuple[int, Shape]:
+    return box.start, box.strides
 
 
 def _boxes_in_range(region: Region, one: _Range) -> Iterator[Region]:
     """The parts of a region that lie in a range of the flattened whole."""
+    if one.stop - one.start == math.prod(region.frame):
+        yield region
+        return
     start, stop = region.start, region.start + region.span
     if one.start <= start and stop <= one.stop:
         yield region

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -166,8 +167,13 @@ def leaving_early():
 
 def out_of_step(job, names):
     with small_buckets():
-        side_by_side = zip(dg.gather(job.plan, job.model), dg.gather(job.plan, job.model), strict=True)
-        assert [(one[0], other[0]) for one, other in side_by_side] == [(name, name) for name in names]
+        for to in (None, 0):
+            first, second = dg.gather(job.plan, job.model, to=to), dg.gather(job.plan, job.model, to=to)
+            assert list(dg.digest(job.plan, job.model)) == names
+            expected = names if to in (None, dist.get_rank()) else []
+            assert [(one[0], other[0]) for one, other in zip(first, second, strict=True)] == [
+                (name, name) for name in expected
+            ]
         first, second = dg.gather(job.plan, job.model), dg.gather(job.plan, job.model, dtype=torch.float16)
         with pytest.raises(dg.RankError, match="out of step"):
             next(second if dist.get_rank() else first)
@@ -218,6 +224,15 @@ def test_the_tensors_are_the_callers_to_keep():
     assert_identical(kept, before)
     assert not any(tensor.requires_grad for tensor in kept.values())
     assert len(pickle.dumps(kept["norm.bias"])) < 600
+
+
+def test_what_is_kept_for_the_next_call_does_not_keep_the_model():
+    model = models.tiny()
+    list(dg.gather(dg.Catalog.of(model), model))
+    weight = weakref.ref(model.embed.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_call_sees_what_has_changed_since_the_last():

@@ -86,6 +86,11 @@ def test_a_lone_process_needs_no_process_group(bucket_bytes):
     there_and_back([0], None, bucket_bytes)
 
 
+def test_it_streams_while_the_program_ends():
+    with mock.patch("concurrent.futures.thread._shutdown", True):
+        there_and_back([0], None, 100)
+
+
 def buffer_sizes(count, numel, cut):
     """The bytes sent and received in each all-to-all, by a gather and then by a stream."""
     region = region_of((numel,), cut, dist.get_rank(), 3)

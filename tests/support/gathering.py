@@ -11,9 +11,11 @@ from distgroups.checkpoint.gathering import batches, itinerary, streaming
 @contextlib.contextmanager
 def small_buckets(nbytes=1000):
     """So that a tiny model takes several, and its largest tensor is larger than one."""
-    with contextlib.ExitStack() as patches:
-        for module in (batches, itinerary, streaming):
-            patches.enter_context(mock.patch.object(module, "BUCKET_BYTES", nbytes))
+    with (
+        mock.patch.multiple(itinerary, BUCKET_BYTES=nbytes, BATCH_BYTES=nbytes),
+        mock.patch.object(streaming, "BUCKET_BYTES", nbytes),
+        mock.patch.object(batches, "BATCH_BYTES", nbytes),
+    ):
         yield
 
 

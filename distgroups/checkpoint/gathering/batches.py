@@ -9,44 +9,27 @@ from typing import Any
 import torch
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.gathering.under_way import Pair, gathers_to_this_rank
+from distgroups.checkpoint.gathering.itinerary import BATCH_BYTES
+from distgroups.checkpoint.gathering.under_way import Pair
 from distgroups.checkpoint.stored.source import require_whole_tensors
 from distgroups.sharding.all_to_all import AllToAll, text_as_tensor
 from distgroups.sharding.pieces import dtype_name, host_memory
-from distgroups.sharding.transfer import BUCKET_BYTES
 
 Batch = dict[str, torch.Tensor]
 
 
-class Batches:
-    """This rank's stream. Making one reads ahead if it must, so do that before any exchange with other ranks."""
-
-    def __init__(self, pairs: Iterable[Pair]) -> None:
-        self._pairs = _checked(pairs)
-        self._read_ahead()
-
-    def take(self) -> Batch:
-        """Empty once the stream has ended. The tensors are copies, since a stream may reuse one buffer for all."""
-        batch = {}
-        room = BUCKET_BYTES
-        for key, tensor in self._pairs:
-            batch[key] = tensor.detach().clone()
-            room -= tensor.nbytes
-            if room <= 0:
-                break
-        self._read_ahead()
-        return batch
-
-    def _read_ahead(self) -> None:
-        """In a gather to this rank alone, the others cannot come for a batch until this one has taken all."""
-        gathers = gathers_to_this_rank()
-        if not gathers:
-            return
-        try:
-            self._pairs = iter([(key, tensor.detach().to("cpu", copy=True)) for key, tensor in self._pairs])
-        finally:
-            for gathering in gathers:
-                gathering.close()
+def in_batches(pairs: Iterable[Pair]) -> Iterator[Batch]:
+    """The tensors are copies, since a stream may reuse one buffer for all."""
+    batch: Batch = {}
+    room = BATCH_BYTES
+    for key, tensor in _checked(pairs):
+        batch[key] = tensor.detach().clone()
+        room -= tensor.nbytes
+        if room <= 0:
+            yield batch
+            batch, room = {}, BATCH_BYTES
+    if batch:
+        yield batch
 
 
 def broadcast_batch(batch: Batch, sender: int, wire: AllToAll) -> Batch:

@@ -16,7 +16,7 @@ from distgroups.base.collector import gc_paused
 from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.gathering.itinerary import Request, Select, find_itinerary
-from distgroups.checkpoint.gathering.under_way import Gathering
+from distgroups.checkpoint.gathering.under_way import Gathering, release_other_ranks
 from distgroups.checkpoint.state.exact_values import require_dtype, with_exact_values
 from distgroups.checkpoint.state.job import describe_tensors
 from distgroups.planning import Plan, catalog_of
@@ -54,6 +54,7 @@ def gather(
         embed.weight [10, 4] torch.bfloat16
         head.weight [10, 4] torch.bfloat16
     """
+    release_other_ranks()
     layout = resolve_layout(layout)
     ranks = open_ranks("gather", layout.group, timeout)
     with gc_paused():
@@ -63,10 +64,9 @@ def gather(
         request = Request(dtype, ranks.members[0] if to is None else to, to is None, bool(original_format), layout)
         itinerary, pieces = find_itinerary(state, request, select, ranks)
     gathering = Gathering(itinerary, pieces, ranks, state.live.accelerator_device())
-    if request.is_for_all or ranks.rank == to:
-        return gathering
-    gathering.serve_others()
-    return iter(())
+    if to is not None and ranks.rank != to:
+        gathering.serve_others()
+    return gathering
 
 
 def _check_arguments(select: object, dtype: object, to: object, ranks: Ranks) -> None:

@@ -30,10 +30,11 @@ from distgroups.planning import Selector
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, dtype_name
+from distgroups.sharding.pieces import Piece, dtype_name, has_own_memory
 from distgroups.sharding.tiles import Tiling
 from distgroups.sharding.transfer import BUCKET_BYTES, Route, Transfer
 
+BATCH_BYTES = 16 << 20  # of the tensors that travel together. On a CPU, larger buffers are fresh pages at every use.
 _KEPT_FOR_A_MODEL = 4
 
 Select = Callable[[Entry], Any]
@@ -76,7 +77,7 @@ class Itinerary:
         group, device = request.layout.group, state.live.accelerator_device()
         self.transfer = Transfer(routes, group, bucket_bytes=BUCKET_BYTES, model_device=device)
         self.wire = AllToAll(group, BUCKET_BYTES, device)
-        self.buckets = pack(self.specs, BUCKET_BYTES)
+        self.buckets = pack(self.specs, BATCH_BYTES)
 
     def serves(self, state: State, request: Request, select: Select | None) -> bool:
         if request != self.request or _outline(state) != self._outline:
@@ -101,11 +102,11 @@ class Itinerary:
 
     def _pieces(self, state: State, ranks: Ranks) -> Pieces:
         weights = {name: weight for name, weight in state.weights.items() if name in self._names}
-        require_storable(weights)
         held = {name: weight.piece for name, weight in weights.items()}
         uncataloged = {name: one.value for name, one in state.module_values.items() if name in self._names}
-        _require_dense(uncataloged)
         held |= {name: Piece.whole(buffer, self._view.replicas(name)) for name, buffer in uncataloged.items()}
+        _require_plain(held)
+        require_storable(weights)
         pieces = defaultdict(list)
         for name, piece in owned(held, ranks).items():
             for key, part in self._tilings[name].split(piece) if name in self._tilings else [(name, piece)]:
@@ -161,10 +162,10 @@ def _join_specs(of_shares: Iterable[list[Any]], view: GlobalView) -> Specs:
     return {entry.name: specs[entry.name] for entry in view.whole} | specs
 
 
-def _require_dense(buffers: Mapping[str, torch.Tensor]) -> None:
-    sparse = [name for name, buffer in buffers.items() if buffer.layout != torch.strided]
-    if sparse:
+def _require_plain(pieces: Mapping[str, Piece]) -> None:
+    opaque = [name for name, piece in pieces.items() if not has_own_memory(piece.data)]
+    if opaque:
         raise CheckpointError(
-            f"The buffers {name_list(sparse)} are sparse, and gather yields only dense tensors. "
-            'Pass select=where("*") for the parameters alone, or register them with persistent=False.'
+            f"{name_list(opaque)} are sparse, quantized or made of other tensors, and gather yields only plain ones. "
+            'Leave them out with select=, as in where(role="adapter"). With where("*") it leaves out the buffers.'
         )

@@ -7,7 +7,7 @@ for an ordinary load at the end: buffers, quantized weights, and keys that are c
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -15,8 +15,8 @@ import torch
 from distgroups.backends.libraries import transformers_internals
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
-from distgroups.checkpoint.gathering.batches import Batch, Batches, broadcast_batch
-from distgroups.checkpoint.gathering.under_way import Poll, abandon_gathers
+from distgroups.checkpoint.gathering.batches import Batch, broadcast_batch, in_batches
+from distgroups.checkpoint.gathering.under_way import Pair, Poll, abandon_gathers, release_other_ranks
 from distgroups.checkpoint.huggingface.keys import alias_finder
 from distgroups.checkpoint.loading import fit
 from distgroups.checkpoint.loading.casts import Cast, require_values_fit
@@ -58,9 +58,9 @@ class StreamLoader:
         self._checksums: dict[str, int] = {}  # of what is written, by name
         self._error: Exception | None = None  # that the other ranks have yet to hear of
 
-    def run(self, batches: Batches, strict: bool) -> LoadPlan:
+    def run(self, pairs: Iterable[Pair], strict: bool) -> LoadPlan:
         """Returns the load of what has waited, checked."""
-        for batch in self._on_all_ranks(batches):
+        for batch in self._on_all_ranks(in_batches(pairs)):
             self._load(batch)
             batch.clear()  # before the next is taken
         return self._plan_rest(strict)
@@ -77,7 +77,7 @@ class StreamLoader:
             self._write(names, source)
             self._remember(batch)
 
-    def _on_all_ranks(self, batches: Batches) -> Iterator[Batch]:
+    def _on_all_ranks(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """If some ranks have no tensors at all, the lowest that has any sends its own. Others compare theirs."""
         ranks = self._ranks
         batch, having = self._take(batches)
@@ -90,12 +90,12 @@ class StreamLoader:
             yield batch or sent
             batch, having = self._take(batches)
 
-    def _take(self, batches: Batches) -> tuple[Batch, int]:
+    def _take(self, batches: Iterator[Batch]) -> tuple[Batch, int]:
         """This rank's next batch, and how many ranks have one."""
-        batch = {}
+        batch: Batch = {}
         with self._failing_at_next_poll():
             if self._error is None:
-                batch = batches.take()
+                batch = next(batches, {})
         return batch, self._poll(Poll(having=bool(batch))).having
 
     @contextlib.contextmanager
@@ -107,6 +107,7 @@ class StreamLoader:
 
     def _poll(self, own: Poll) -> Poll:
         """A rank that answers from a gather finds itself out of step. It leaves that, and comes here."""
+        release_other_ranks()
         own = own._replace(failed=self._error is not None)
         while (poll := own.taken(self._ranks, self._device)).gathering:
             abandon_gathers()

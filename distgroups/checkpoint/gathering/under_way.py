@@ -42,13 +42,14 @@ class Poll(NamedTuple):
 
 def abandon_gathers() -> None:
     """For when the ranks are out of step, and so one more collective call would hang."""
-    for gathering in _UNDER_WAY:
+    for gathering in list(_UNDER_WAY):
         gathering.abandon()
 
 
-def gathers_to_this_rank() -> list[Gathering]:
-    """Those of which it is the one receiver. The other ranks do not return from `gather` until it has all."""
-    return [gathering for gathering in _UNDER_WAY if gathering.keeps_others_waiting]
+def release_other_ranks() -> None:
+    """Call before talking to them. They do not return from a gather to this rank alone until it has fetched all."""
+    for gathering in list(_UNDER_WAY):
+        gathering.fetch_rest_if_alone()
 
 
 class Gathering(Iterator[Pair]):
@@ -68,20 +69,22 @@ class Gathering(Iterator[Pair]):
         """A generator, which ends with its loop even if the caller keeps this object."""
         try:
             while self._has_more():
-                yield self._fetched.popleft()
+                yield self._pop()
         finally:
             self.close()
 
     def __next__(self) -> Pair:
         if not self._has_more():
             raise StopIteration
-        return self._fetched.popleft()
+        return self._pop()
 
     def __del__(self) -> None:
         self.close()
 
     def close(self) -> None:
         """Leave the loop. If the ranks turn out to be out of step, those that have stayed raise."""
+        self._is_closed = True
+        self._fetched.clear()
         # The cyclic collector comes at any moment, even between two other collectives. It clears weak references first.
         is_collected = self not in _UNDER_WAY
         if is_collected or sys.is_finalizing() or not dist.is_initialized():
@@ -90,8 +93,6 @@ class Gathering(Iterator[Pair]):
             self.serve_others()
 
     def serve_others(self) -> None:
-        self._is_closed = True
-        self._fetched.clear()
         while self._buckets:
             self._take_turn(is_wanted=False)
 
@@ -100,26 +101,33 @@ class Gathering(Iterator[Pair]):
             self._is_closed = True
             self._buckets.clear()
 
-    @property
-    def keeps_others_waiting(self) -> bool:
-        return bool(self._buckets) and not self._itinerary.request.is_for_all and self._ranks.size > 1
+    def fetch_rest_if_alone(self) -> None:
+        """The tensors then wait in host memory."""
+        if self._itinerary.request.is_for_all or self._ranks.size == 1:
+            return
+        while self._buckets:
+            self._fetched.extend((key, tensor.cpu()) for key, tensor in self._take_turn(is_wanted=True))
+
+    def _pop(self) -> Pair:
+        key, tensor = self._fetched.popleft()
+        return key, tensor.to(self._device or "cpu")
 
     def _has_more(self) -> bool:
         if self._is_closed:
             raise ConfigError("A gather serves one loop, and that has ended. Call it again, or keep its dict().")
         if not self._fetched and self._buckets:
-            self._take_turn(is_wanted=True)
+            self._fetched.extend(self._take_turn(is_wanted=True))
         return bool(self._fetched)
 
-    def _take_turn(self, is_wanted: bool) -> None:
+    def _take_turn(self, is_wanted: bool) -> list[Pair]:
         try:
             poll = self._poll(is_wanted)
-            if poll.wanting:
-                pairs = self._fetch(is_broadcast=poll.wanting_broadcast > 0)
-                self._fetched.extend(pairs if is_wanted else ())
-                self._buckets.popleft()
-            else:
+            if not poll.wanting:
                 self._buckets.clear()
+                return []
+            pairs = self._fetch(is_broadcast=poll.wanting_broadcast > 0)
+            self._buckets.popleft()
+            return pairs
         except BaseException:
             self.abandon()
             raise

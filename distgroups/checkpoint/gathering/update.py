@@ -12,9 +12,8 @@ from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
-from distgroups.checkpoint.gathering.batches import Batches
 from distgroups.checkpoint.gathering.streaming import StreamLoader
-from distgroups.checkpoint.gathering.under_way import abandon_gathers
+from distgroups.checkpoint.gathering.under_way import Pair, abandon_gathers, release_other_ranks
 from distgroups.checkpoint.loading.load import LoadResult, apply_load, check_plan
 from distgroups.checkpoint.loading.plan import Destination, plan_weights
 from distgroups.checkpoint.state.job import Job
@@ -45,6 +44,7 @@ def update(
         >>> model.norm.bias.tolist()
         [1.0, 1.0, 1.0, 1.0]
     """
+    release_other_ranks()
     layout = resolve_layout(layout)
     ranks = open_ranks("update", layout.group, timeout)
     job = Job(catalog, model)
@@ -70,16 +70,16 @@ class _Given(NamedTuple):
 
     kind: Literal["mapping", "stream", "empty", "none"]
     mapping: Mapping[str, torch.Tensor]
-    stream: Batches
+    stream: Iterable[Pair]
 
     @classmethod
     def of(cls, tensors: object) -> _Given:
         if tensors is None:
-            return cls("none", {}, Batches(()))
+            return cls("none", {}, ())
         if isinstance(tensors, Mapping):
-            return cls("mapping" if tensors else "empty", tensors, Batches(()))
+            return cls("mapping" if tensors else "empty", tensors, ())
         if isinstance(tensors, Iterable) and not isinstance(tensors, str | torch.Tensor):
-            return cls("stream", {}, Batches(tensors))
+            return cls("stream", {}, tensors)
         raise CheckpointError(
             f"update takes a mapping from names to tensors, or pairs of them, not a {type(tensors).__name__}."
         )
@@ -101,17 +101,17 @@ def _from_mapping_on_some(job: Job, given: _Given, strict: bool, layout: Layout,
     with ranks.fail_together():
         source = Source.given(given.mapping, targets=_memory_of(trial.destination))
 
-    def send() -> Batches:
-        return Batches((key, source.read(key)) for key in source.specs)
+    def send() -> Iterable[Pair]:
+        return ((key, source.read(key)) for key in source.specs)
 
     trial.run(send() if given.mapping else given.stream, strict)
     return _from_stream(job, send(), strict, layout, ranks)
 
 
-def _from_stream(job: Job, batches: Batches, strict: bool, layout: Layout, ranks: Ranks) -> LoadResult:
+def _from_stream(job: Job, pairs: Iterable[Pair], strict: bool, layout: Layout, ranks: Ranks) -> LoadResult:
     loader = StreamLoader(job, layout, ranks)
     try:
-        return apply_load(loader.run(batches, strict), ranks)
+        return apply_load(loader.run(pairs, strict), ranks)
     except DistgroupsError as error:
         if loader.written:
             cause = str(error).replace("Nothing was loaded.", "").rstrip()

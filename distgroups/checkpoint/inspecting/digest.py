@@ -15,6 +15,7 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, changes
 from distgroups.checkpoint.format import values
+from distgroups.checkpoint.gathering.under_way import release_other_ranks
 from distgroups.checkpoint.huggingface import peft_format
 from distgroups.checkpoint.huggingface.keys import match_keys
 from distgroups.checkpoint.split.agreement import agree, owned
@@ -66,6 +67,7 @@ def digest(
     layout = resolve_layout(layout)
     subject = model_or_checkpoint_path
     if isinstance(subject, nn.Module):
+        release_other_ranks()
         return _digest_model(catalog, subject, dtype, algorithm, layout, open_ranks("digest", layout.group, timeout))
     if isinstance(subject, Mapping):
         return _digest_checkpoint(catalog, _of_mapping(subject), dtype, algorithm)
