@@ -70,6 +70,13 @@ def user_line() -> Line | None:
     return next(iter(user_lines()), None)
 
 
+def is_users_file(file: str) -> bool:
+    """For a stack that has only the names of its files."""
+    packages = (sys.modules[name] for name in _FRAMEWORKS if name in sys.modules)
+    folders = (sysconfig.get_path("stdlib"), *(folder for package in packages for folder in package.__path__))
+    return not _is_installed(file) and not file.startswith(("<", *(os.path.join(folder, "") for folder in folders)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_installed(file: str) -> bool:
     is_command = file.startswith(sysconfig.get_path("scripts")) and not file.endswith(".py")

@@ -14,7 +14,9 @@
       cause: >-
         The gradient is made of the right backward passes, but they count unequally, or one is dropped. The usual case
         is a mean of means over batches with uneven numbers of targets.
-      remedy: Sum the loss, and divide by the number of targets in the whole step. Clear gradients once for each step.
+      remedy: >-
+        Sum the loss, and divide by the number of targets in the whole step. Clip and clear the gradients once for each
+        step, and not between its micro-batches.
     gradient-wrong:
       cause: >-
         The gradient differs in another way. It is also found where a loss rightly depends on its batch, as with

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from distgroups.base.text import name_list
+from distgroups.base.text import byte_size, name_list
 from distgroups.comparing import record_file
 from distgroups.comparing.record import Step
 from distgroups.comparing.settings import CannotCompareError, RunFolder
 from distgroups.comparing.tensors import Slot, Tensors
-from distgroups.comparing.weights import LeftWeights, leave_weights
+from distgroups.comparing.weights import LeftWeights, leave_weights, sort_by_tensor
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import has_own_memory
+
+_USABLE_SHARE = 0.9  # of a disk's free room. Other jobs may be writing there.
 
 
 def leave_buffers(folder: RunFolder, tensors: Tensors, ranks: Ranks) -> None:
@@ -24,14 +28,46 @@ def leave_buffers(folder: RunFolder, tensors: Tensors, ranks: Ranks) -> None:
     leave_weights(_buffers_folder(folder), tensors.buffers(only_persistent=True), ranks)
 
 
+def require_room(folder: RunFolder, steps: int, tensors: Tensors) -> None:
+    """For the weights of all steps. Other ranks may have begun to write those of the first."""
+    first, each_later = (_whole_bytes(tensors, number) for number in (1, 2))
+    needed = first + (steps - 1) * each_later
+    free = shutil.disk_usage(folder.weights).free + sum(path.stat().st_size for path in folder.weights.glob("1/*.bin"))
+    if needed <= _USABLE_SHARE * free:
+        return
+    remedies = ["put TMPDIR or --report on a larger disk", "use --record and --against-record, which keep no weights"]
+    if first <= _USABLE_SHARE * free:
+        remedies.insert(0, f"pass --steps {1 + int((_USABLE_SHARE * free - first) // each_later)}")
+    raise CannotCompareError(
+        f"The job's weights need {byte_size(needed)} of scratch, to be handed to the next run at each step, and "
+        f"{folder.path.parent.parent} has {byte_size(free)} free. To compare, {', or '.join(remedies)}."
+    )
+
+
 def leave_parameters(folder: RunFolder, number: int, tensors: Tensors, ranks: Ranks) -> None:
-    leave_weights(folder.weights / str(number), tensors.weights(_handed_over(tensors, number)), ranks)
+    try:
+        leave_weights(folder.weights / str(number), tensors.weights(_handed_over(tensors, number)), ranks)
+    except OSError as error:
+        shutil.rmtree(folder.weights, ignore_errors=True)  # on a full disk, this makes room for the reason
+        raise CannotCompareError(
+            f"The job's weights cannot be written to {folder.path.parent.parent}: {error.strerror}. "
+            "Put TMPDIR or --report on another disk."
+        ) from error
+
+
+def prepare_for_followers(folder: RunFolder) -> None:
+    """After the run that has left its weights."""
+    for step in folder.weights.iterdir():
+        sort_by_tensor(step)
 
 
 class Follower:
     def __init__(self, leader: RunFolder) -> None:
         self._leader = leader
-        self._record = record_file.read(leader.record)
+        self._leaders_rates = [  # by step, and then by the name of a tensor
+            {name: tensor.options.get("lr") for name, tensor in step.tensors.items()}
+            for step in record_file.read(leader.record).steps
+        ]
         self._rates: dict[int, float] = {}  # the leader's, by the id of a group of this run
         self._own_rates: list[tuple[dict[str, Any], Any]] = []  # while they are replaced
 
@@ -63,10 +99,9 @@ class Follower:
 
     def choose_rates(self, step: Step, tensors: Tensors) -> None:
         """A group takes the leader's rate if that is one for all of its tensors."""
-        leaders = self._record.steps[step.number - 1].tensors
         rates_by_group: dict[int, set[Any]] = {}
         for slot in tensors.stepped_slots():
-            rate = leaders[slot.name].options.get("lr") if slot.name in leaders else None
+            rate = self._leaders_rates[step.number - 1].get(slot.name)
             rates_by_group.setdefault(id(tensors.group_of(slot)), set()).add(rate)
         self._rates = {
             group: rate for group, (rate, *others) in rates_by_group.items() if isinstance(rate, float) and not others
@@ -89,6 +124,11 @@ class Follower:
 
 def _handed_over(tensors: Tensors, number: int) -> Iterable[Slot]:
     return [slot for slot in tensors.slots if number == 1 or slot.param.requires_grad]
+
+
+def _whole_bytes(tensors: Tensors, number: int) -> int:
+    pieces = (piece for _, piece in tensors.weights(_handed_over(tensors, number)))
+    return sum(math.prod(piece.region.frame) * piece.data.element_size() for piece in pieces)
 
 
 def _buffers_folder(folder: RunFolder) -> Path:

@@ -23,9 +23,9 @@ from distgroups.comparing.settings import (
     read_json,
     write_json,
 )
+from distgroups.watching.ending import ENDING_SIGNALS
 from distgroups.watching.launcher import POLL_SECONDS, launched
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # What launchers tell a rank, for a job of one. A port of 0 is any free one.
 _ON_ONE_RANK = {
     **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"], "1"),
@@ -83,7 +83,7 @@ def _run(
                 killed = _kill_with_descendants(job.pid) if job.returncode is None else []
                 _release_others(folder, set(map(process_name, killed)))
     for number in relay.received:
-        if number in _ENDING_SIGNALS:
+        if number in ENDING_SIGNALS:
             raise SystemExit(128 + number)
     return 0 if was_cut_off else job.returncode
 

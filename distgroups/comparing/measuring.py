@@ -39,6 +39,11 @@ class Measurement:
         self._from_autograd: dict[str, Sketch] = {}
         self._before_clipping: set[str] = set()  # the tensors whose gradients were taken there
 
+    @property
+    def has_clipped(self) -> bool:
+        """Since the last backward pass began."""
+        return bool(self._before_clipping)
+
     def begin_pass(self, ranks: Ranks) -> None:
         is_kept = not self._is_reference and ranks.size * (len(self.passes) + 1) <= MAX_PASSES
         self.passes.append(np.zeros(SIZE) if is_kept else None)

@@ -23,6 +23,7 @@ from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.errors import DistgroupsError
 from distgroups.base.patches import Patches
 from distgroups.comparing import draws, record_file, samples
+from distgroups.comparing.earlier_saves import protect_earlier_saves
 from distgroups.comparing.recording import Recording
 from distgroups.comparing.scratch import Scratch
 from distgroups.comparing.settings import (
@@ -59,7 +60,6 @@ def _wait_to_be_ended(folder: RunFolder) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        folder.cut_off.touch()
         mark = folder.waiting / process_name(os.getpid())
         mark.touch()
         deadline = time.monotonic() + SECONDS_TO_BE_ENDED
@@ -88,12 +88,14 @@ class RecordedProcess:
         self._started = Process([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
         self._accumulation = 1
         self._is_finished = False
+        self._has_own_batch = False  # the reference's latest is not one of the job's
         self._patches = patches = Patches()
         self._hooks = hooks = QuietHooks(patches, self._on_error, self._on_capture)
         self._wait_for_saves: Callable[[], None] = lambda: None
 
         if settings.may_save:
             self._wait_for_saves = writers.follow_background_saves(patches)
+            protect_earlier_saves(patches, settings.started_at, self._on_error)
         else:
             scratch = Scratch(self._folder.scratch, settings.started_at)
             writers.hold_back_writers(patches, scratch)
@@ -169,11 +171,21 @@ class RecordedProcess:
             self._hooks.quiet(recording.end_step)()
             return self._hooks.quiet(merged.make)(recording.number, collate)
 
-        def delivered() -> None:
+        def delivered(is_served: bool) -> None:
+            self._has_own_batch = not is_served
+            if not is_served:
+                return
             recording.begin_step()
             recording.served += 1
             if recording.served > _MOST_SERVED:
                 raise CannotCompareError("On one rank the script reads batches without end. Pass --against.")
+
+        def require_jobs_batch(*args: Any, **kwargs: Any) -> None:
+            if self._has_own_batch:
+                raise CannotCompareError(
+                    "On one rank the script trains on a batch that the job passed over. It may skip batches by count, "
+                    "as a resume by hand does. Compare it from a fresh start, and check the resume with --resumed."
+                )
 
         def refuse_to_wait(world_size: int) -> None:
             raise CannotCompareError(f"The script itself asks for {world_size} ranks. Pass --against another launch.")
@@ -181,6 +193,7 @@ class RecordedProcess:
         served = loaders.Loaders(self._patches, recording.draws.loading)
         served.serve(feed.dataset, feed.first_reading, alone.length, make_batch, self._hooks.quiet(delivered))
         one_rank.run_on_one_rank(self._hooks, alone.job_ranks, feed.accumulation, alone.keeps_accumulation)
+        self._hooks.surround(torch.autograd, "backward", before=require_jobs_batch)
         one_rank.hear_wait_for_ranks(self._hooks, refuse_to_wait)
         self._patches.set_attribute(sys, "excepthook", self._on_uncaught)
 

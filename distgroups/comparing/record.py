@@ -12,7 +12,7 @@ from distgroups.sharding.pieces import Piece, dtype_name
 from distgroups.sharding.sketch import Magnitudes, Sketch, magnitudes, seed_of, sketch
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
-Place = Literal["model", "data", "backward", "clip", "step", "scheduler"]
+Place = Literal["model", "data", "loss", "backward", "early clip", "clip", "step", "scheduler"]
 
 # A step with more backward passes than this, over all ranks, keeps no sketch of them: any gradient would fit so many.
 MAX_PASSES = 128

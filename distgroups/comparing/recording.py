@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from distgroups.backends.hooks import gradients, training_events
+from distgroups.backends.hooks import gradients, loss_line, training_events
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.backends.hooks.training_events import Action
 from distgroups.base.call_sites import user_line
@@ -59,6 +59,7 @@ class Recording(training_events.IdleListener):
         self._skips = 0
         self._engine_loss: float | None = None
         self._gradient_hooks = Patches()
+        self._until_backward = Patches()
         self._stop_hearing_input: Callable[[], None] = lambda: None
         self._ranks_of_job: Ranks | None = None
 
@@ -127,15 +128,17 @@ class Recording(training_events.IdleListener):
         self._trained.add(optimizer, engine)
 
     def before_backward(self, loss: Any) -> None:
+        self._until_backward.undo()
         self.end_step()
         engine_loss, self._engine_loss = self._engine_loss, None
         tensors = self._trained.tensors()
         if tensors is None:
             return
         self._has_begun = True  # it is too late to set the weights
-        self._note_line("backward")
         self.samples.before_backward()
         measurement = self._measurement
+        if self.number == 1:
+            self._note_lines_of_pass(loss)
         measurement.begin_pass(self.ranks)
         measurement.engine_scale = float(loss.detach()) / engine_loss if engine_loss else None
         self._gradient_hooks.undo()
@@ -214,7 +217,10 @@ class Recording(training_events.IdleListener):
             describe_model(self.record, tensors)
         self._measurement.take_weights(tensors, self.ranks)
         if self._settings.leaves_weights:
-            following.leave_parameters(RunFolder(self._settings.folder), self.number, tensors, self.ranks)
+            folder = RunFolder(self._settings.folder)
+            if self.number == 1 and self.ranks.is_first:
+                following.require_room(folder, self._settings.steps, tensors)
+            following.leave_parameters(folder, self.number, tensors, self.ranks)
 
     def _close_step(self) -> None:
         measurement, record = self._measurement, self.record
@@ -260,9 +266,20 @@ class Recording(training_events.IdleListener):
         if self._has_begun:
             self._stop_hearing_input()
             self.draws.at_forward()
+            if self.number == 1 and self._follower is None:
+                loss_line.keep_stacks_after(self._hooks, module, self._until_backward)
 
     def _new_measurement(self) -> Measurement:
         return Measurement(self.record, self.number, is_reference=self._settings.alone is not None)
+
+    def _note_lines_of_pass(self, loss: Any) -> None:
+        lines = self.record.lines
+        self._note_line("backward")
+        line = loss_line.line_of_loss(loss)
+        if line is not None:
+            lines["loss"] = str(line)
+        if self._measurement.has_clipped and "clip" in lines:
+            lines["early clip"] = lines["clip"]
 
     def _note_line(self, place: Place) -> None:
         line = user_line()

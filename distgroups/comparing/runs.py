@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from distgroups.base.report import Finding, Report
 from distgroups.comparing import record_file
 from distgroups.comparing.doubts import with_doubts
+from distgroups.comparing.following import prepare_for_followers
 from distgroups.comparing.judging import Kind, Verdict, codes, judge
 from distgroups.comparing.noise import precision_to_disturb, with_noise
 from distgroups.comparing.record import Record
@@ -50,6 +51,7 @@ class Comparison:
         self._ignored = ignored
         self._numbers = itertools.count(1)
         self.job_record: Record | None = None  # of the user's command, once that has left one
+        self.job_status: int | None = None
 
     def with_one_process(self) -> Verdict:
         job = self._run(self._launches.job, "the job", leaves_weights=True, leaves_samples=True)
@@ -81,7 +83,8 @@ class Comparison:
 
     def with_resumed(self) -> Verdict:
         whole = self._run(self._launches.job, "the job", is_altered=False, may_save=True)
-        resumed = self._run(self._launches.other, "the command that resumes", is_altered=False)
+        steps = max(1, len(whole.record.steps) - 1)  # all that can follow a checkpoint
+        resumed = self._run(self._launches.other, "the command that resumes", is_altered=False, steps=steps)
         return self._judge(whole.record, resumed, "resumed", is_job=True)
 
     def with_record(self, kept: Record) -> Verdict:
@@ -147,6 +150,8 @@ class Comparison:
         self._launches.announce(title)
         try:
             status = launch(settings)
+            if self.job_status is None:
+                self.job_status = status
         finally:
             Scratch(folder.scratch, settings.started_at).clean_up()
         reasons = dict.fromkeys(path.read_text() for path in sorted(folder.reasons.iterdir()))
@@ -161,12 +166,14 @@ class Comparison:
             raise CannotCompareError(
                 f"{title.capitalize()} failed with status {status} after step {len(record.steps)}. Its output is above."
             )
-        if len(record.steps) < settings.steps:
+        is_resumed = not settings.is_altered and not settings.may_save  # its steps count from the checkpoint
+        if len(record.steps) < settings.steps and not is_resumed:
             record.unseen.append(f"steps after {len(record.steps)}, where {title} ended")
         if settings.follows is not None and len(record.steps) < settings.steps:
             raise CannotCompareError(
                 f"{title.capitalize()} ended after step {len(record.steps)}. Pass --steps {len(record.steps)}."
             )
+        prepare_for_followers(folder)
         return record
 
 

@@ -121,6 +121,8 @@ class SampleLog:
         if not self._training:
             yield "The job's batches do not come from a torch DataLoader, so they cannot be merged for one process."
         reads_another = len(self._steps) in self._steps_with_other.values()
+        if reads_another and len(self._steps) == 1:
+            yield "The job also reads another DataLoader, and one step does not show if it trains on it. Raise --steps."
         if reads_another or len({reading.dataset for reading in self._training}) > 1:
             yield "The job trains on several DataLoaders, and only one's batches can be merged."
         if not all(reading.is_batched for reading in self._training):
@@ -131,7 +133,7 @@ class SampleLog:
             if len(deliveries) > passes:
                 yield (
                     f"Step {number} took {len(deliveries)} batches and made {passes} backward passes, so it is not "
-                    "known which it trained on. The script may fetch ahead, skip batches, or join them."
+                    "known which it trained on. The script may fetch ahead, join batches, or skip some as it resumes."
                 )
             problems = (note.problem for delivery in deliveries for note in delivery.notes if note.problem)
             yield from (f"The batches cannot be merged, since {problem}." for problem in problems)

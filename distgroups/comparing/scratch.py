@@ -33,6 +33,7 @@ _SAVES = "saves"  # a folder wherever a save was held back
 _APPENDED = "appended"  # a folder for each older file whose time the run has renewed
 _TRAINING = "training"  # a folder, from the first backward pass on
 _JOURNAL = "journal"  # a line of JSON for each `_Made`
+_SOCKETS_FOLDER = "pymp-"  # multiprocessing's, which it removes only at an orderly exit
 _NO_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
 
 
@@ -108,11 +109,13 @@ class Scratch:
             is_pointer = follows_save and self._in(_SAVES, os.path.dirname(path)).exists()
             with contextlib.suppress(OSError):
                 if stat.S_ISDIR(os.lstat(path).st_mode):
-                    if is_inside_save or path in folders:
-                        os.rmdir(path)  # unless it has what the run did not make
+                    if os.path.basename(path).startswith(_SOCKETS_FOLDER):
+                        shutil.rmtree(path)
+                    else:
+                        os.rmdir(path)  # unless something is left in it
                 elif self._is_older(path):
                     continue
-                elif is_inside_save or is_pointer or (is_in_training and _has_tensors(path)):
+                elif is_inside_save or is_pointer or (is_in_training and has_tensors(path)):
                     os.unlink(path)
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +129,7 @@ class Scratch:
 
     def _open_descriptor(self, original: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
         if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-            place = _resolved(path, kwargs.get("dir_fd"))
+            place = resolved(path, kwargs.get("dir_fd"))
             is_log = bool(flags & os.O_APPEND) and not flags & os.O_TRUNC
             if not (flags & os.O_EXCL and os.path.lexists(place)):
                 instead = self._for_writing(place, bool(flags & os.O_TRUNC), is_log, is_binary=False)
@@ -149,14 +152,14 @@ class Scratch:
         return stand_in
 
     def _remove(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        place = _resolved(path, kwargs.get("dir_fd"))
+        place = resolved(path, kwargs.get("dir_fd"))
         if self._is_older(place):
             self._spared.add(_absolute(place))
         elif os.path.lexists(place) or not self._has_held_back():
             original(path, *args, **kwargs)
 
     def _change(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        place = _resolved(path, kwargs.get("dir_fd")) if _is_path(path) else None
+        place = resolved(path, kwargs.get("dir_fd")) if _is_path(path) else None
         if place is not None and self.current(place) is not place:
             original(self.current(place), *args, **kwargs)
         elif place is None or not self._is_older(place):
@@ -165,7 +168,7 @@ class Scratch:
     def _transfer(
         self, moves: bool, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        source, target = _resolved(src, kwargs.get("src_dir_fd")), _resolved(dst, kwargs.get("dst_dir_fd"))
+        source, target = resolved(src, kwargs.get("src_dir_fd")), resolved(dst, kwargs.get("dst_dir_fd"))
         if original.__name__ in ("move", "copy", "copy2") and os.path.isdir(target):
             target = os.path.join(target, os.path.basename(source))
         is_save = os.path.exists(self._in(_SAVES, source)) or (not os.path.lexists(source) and self._has_held_back())
@@ -190,7 +193,7 @@ class Scratch:
             self._note_made(dst)
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        place = _resolved(path, kwargs.get("dir_fd"))
+        place = resolved(path, kwargs.get("dir_fd"))
         if _absolute(place) not in self._spared:
             original(path, *args, **kwargs)
             self._note_made(place)
@@ -210,7 +213,7 @@ class Scratch:
         """Whether it is, or holds, a file from before the run."""
         if self.holds(path) or _absolute(path).startswith(_NO_FILES):
             return False
-        return os.path.exists(self._in(_APPENDED, path)) or _holds_older_file(_absolute(path), self._since, self._made)
+        return os.path.exists(self._in(_APPENDED, path)) or holds_older_file(_absolute(path), self._since, self._made)
 
     def _in(self, mirror: str, path: Any) -> Path:
         return self._folder / mirror / _absolute(path).lstrip(os.sep)
@@ -221,21 +224,21 @@ class Scratch:
         return stand_in
 
 
-def _holds_older_file(path: str, since: float, made: Container[str]) -> bool:
+def holds_older_file(path: str, since: float, made: Container[str] = ()) -> bool:
     """A rename, a link or a chmod renews a file's ctime, and not its mtime."""
     try:
         status = os.lstat(path)
         if stat.S_ISDIR(status.st_mode):
-            return any(_holds_older_file(os.path.join(path, name), since, made) for name in os.listdir(path))
+            return any(holds_older_file(os.path.join(path, name), since, made) for name in os.listdir(path))
         is_link_to_file = stat.S_ISLNK(status.st_mode) and os.path.isfile(path)
-        if is_link_to_file and _holds_older_file(os.path.realpath(path), since, made):
+        if is_link_to_file and holds_older_file(os.path.realpath(path), since, made):
             return True
     except (OSError, ValueError):
         return False
     return min(status.st_mtime, status.st_ctime) < since and path not in made
 
 
-def _has_tensors(path: str) -> bool:
+def has_tensors(path: str) -> bool:
     """Whether it begins as a file of `torch.save` or of safetensors does. Either may have gone through a buffer."""
     if not os.path.isfile(path):
         return False
@@ -250,7 +253,7 @@ def _copy(source: Any, destination: Path) -> None:
             shutil.copyfileobj(read, written)
 
 
-def _resolved(path: Any, dir_fd: int | None) -> Any:
+def resolved(path: Any, dir_fd: int | None) -> Any:
     return path if dir_fd is None else os.path.join(os.path.realpath(f"/proc/self/fd/{dir_fd}"), os.fsdecode(path))
 
 

@@ -73,7 +73,6 @@ class RunFolder:
         self.path = Path(path)
         self.settings = self.path / "settings.json"
         self.record = self.path / "record"
-        self.cut_off = self.path / "cut-off"
         self.waiting = self.path / "waiting"  # a file for each process that waits to be ended
         self.may_end = self.path / "may-end"  # it is there once the command has ended all that it can reach
         self.feed = self.path / "feed.json"

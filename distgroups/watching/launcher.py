@@ -26,8 +26,9 @@ def launched(
                 _keeping_our_path(command), env=handover.packed(environment), cwd=directory, close_fds=False
             )
         except OSError as error:
+            example = f"env {command[0]} python train.py" if "=" in command[0] else "python train.py"
             raise ConfigError(
-                f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, as in: -- python train.py"
+                f"Cannot run {command[0]!r}: {error.strerror}. Give the whole command, as in: -- {example}"
             ) from error
         yield job, Relay(job, witness, patches)
 

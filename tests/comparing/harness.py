@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
+import linecache
 import tempfile
 from pathlib import Path
 
-import deepspeed
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
@@ -18,8 +17,8 @@ from distgroups.comparing.process import RecordedProcess
 from distgroups.comparing.runs import Comparison, not_compared
 from distgroups.comparing.scratch import Scratch
 from distgroups.comparing.settings import CannotCompareError, RunFolder
-from tests.support import jobs, models, ranks
-from tests.watching.harness import wrap
+from tests.support import models, ranks
+from tests.watching import harness as watching
 
 PADDING = -100
 _lengths = torch.randint(3, 14, (96,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -53,37 +52,11 @@ class Model(models.Tiny):
         return functional.cross_entropy(logits.float().transpose(1, 2), labels, reduction="none")[labels != PADDING]
 
 
-def adamw(model, lr=1e-2, **options):
-    return torch.optim.AdamW(model.parameters(), lr=lr, **options)
+class Run(watching.Run):
+    """With a model that leaves the loss to the script."""
 
-
-class Run:
-    """A model and its optimizer on a backend, with any number of ranks."""
-
-    def __init__(self, backend, model=None, optimizer=adamw, accumulation=1, config=None):
-        self.module = model = Model() if model is None else model
-        self.is_zero = backend.startswith("zero")
-        whole = sum(param.numel() for param in model.parameters())
-        if self.is_zero:
-            config = jobs.zero_config(int(backend[4]), accumulation=accumulation) | (config or {})
-            self.optimizer = optimizer(model)
-            self.model, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
-        else:
-            self.model = wrap(backend, model)
-            self.optimizer = optimizer(self.model)
-        held = [param for param_group in self.optimizer.param_groups for param in param_group["params"]]
-        is_sharded = sum(getattr(one, "_local_tensor", one).numel() for one in held) < whole
-        assert is_sharded or backend.startswith(("ddp", "zero0")) or dist.get_world_size() == 1
-
-    def backward(self, loss):
-        self.model.backward(loss) if self.is_zero else loss.backward()
-
-    def step(self):
-        if self.is_zero:
-            self.model.step()
-        else:
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+    def __init__(self, backend, model=None, *args, **kwargs):
+        super().__init__(backend, Model() if model is None else model, *args, **kwargs)
 
     def train(self, batches=None, loss=torch.mean, before_step=lambda: None, after_step=lambda: None):
         for batch in loader() if batches is None else batches:
@@ -154,6 +127,17 @@ def against(script, other, world=2, other_world=None, **options):
 
 def resumed(script, resuming, world=2, steps=4):
     return _verdict(Comparison.with_resumed, Forked(script, world, resuming), steps=steps)
+
+
+def steps_to_show(codes):
+    """A fault shows in the first step, unless it is of the schedule."""
+    return 1 if codes and "schedule-differs" not in codes else 2
+
+
+def blamed(verdict):
+    """The source of the findings' lines."""
+    places = (finding.line.rpartition(":") for finding in verdict.report.findings)
+    return "".join(linecache.getline(file, int(number)) for file, _, number in places)
 
 
 def codes_of(verdict):

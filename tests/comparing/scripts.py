@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import LambdaLR
 
-from tests.comparing.harness import PADDING, UNEVEN, Model, Run, adamw, loader
+from tests.comparing.harness import PADDING, UNEVEN, Model, Run, loader
+from tests.watching.harness import adamw
 
 
 class Case(NamedTuple):

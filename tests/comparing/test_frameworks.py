@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import distgroups as dg
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
-from tests.comparing.harness import EVEN, UNEVEN, Model, adamw, codes_of, compared, pad
+from tests.comparing.harness import EVEN, UNEVEN, Model, blamed, codes_of, compared, pad, steps_to_show
 from tests.integrations.test_accelerate import SETUPS, assert_engaged
 from tests.support import models, trainers
+from tests.watching.harness import adamw
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +38,7 @@ def accelerate_loop(accelerator, fault=None, backend="ddp", rows=EVEN, after_ste
             accelerator.backward(
                 model(batch).mean() / (accelerator.gradient_accumulation_steps if fault == "twice" else 1)
             )
-            if accelerator.sync_gradients:
+            if accelerator.sync_gradients or fault == "clips early":
                 accelerator.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
             scheduler.step()
@@ -66,6 +67,7 @@ def counts_micro_batches_beside_accelerate():
         ("ddp", None, []),
         ("ddp", "stream", []),
         ("ddp", "uneven", ["samples-reweighted"]),
+        ("ddp", "clips early", ["samples-reweighted"]),
         ("ddp", "schedule", ["schedule-differs"]),
         ("fsdp2", None, []),
         ("fsdp2", "twice", ["gradient-scaled"]),
@@ -73,8 +75,10 @@ def counts_micro_batches_beside_accelerate():
     ],
 )
 def test_under_accelerate(backend, fault, codes):
-    verdict = compared(with_accelerate, backend, fault, env=SETUPS[backend], steps=2)
+    verdict = compared(with_accelerate, backend, fault, env=SETUPS[backend], steps=steps_to_show(codes))
     assert codes_of(verdict) == codes, str(verdict)
+    assert ("clipped between backward passes" in str(verdict)) == (fault == "clips early")
+    assert ("clip_grad_norm_" in blamed(verdict)) == (fault == "clips early")
 
 
 def test_a_script_that_counts_micro_batches_itself_keeps_accelerates_division():
@@ -100,7 +104,7 @@ def train_with_trainer(folder, model, backend, cls=transformers.Trainer, resume=
 
 class IgnoresTheCount(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return model(**inputs).loss
+        return model(**inputs).loss * 1.0
 
 
 def with_trainer(folder, backend, fault):
@@ -122,8 +126,9 @@ def with_trainer(folder, backend, fault):
     ],
 )
 def test_under_trainer(tmp_path, backend, fault, codes):
-    verdict = compared(with_trainer, tmp_path, backend, fault, steps=2)
+    verdict = compared(with_trainer, tmp_path, backend, fault, steps=steps_to_show(codes))
     assert codes_of(verdict) == codes, str(verdict)
+    assert ("loss * 1.0" in blamed(verdict)) == (fault == "own loss")
 
 
 def with_trl(folder, is_faulty):
@@ -144,7 +149,7 @@ def with_trl(folder, is_faulty):
 @pytest.mark.parametrize(("is_faulty", "codes"), [(False, []), (True, ["samples-reweighted"])])
 def test_under_trl(tmp_path, is_faulty, codes):
     pytest.importorskip("trl")
-    verdict = compared(with_trl, tmp_path, is_faulty, steps=2, env={"HF_HUB_OFFLINE": "1"})
+    verdict = compared(with_trl, tmp_path, is_faulty, steps=steps_to_show(codes), env={"HF_HUB_OFFLINE": "1"})
     assert codes_of(verdict) == codes, str(verdict)
 
 
@@ -188,5 +193,6 @@ def with_lightning(is_faulty):
 
 @pytest.mark.parametrize(("is_faulty", "codes"), [(False, []), (True, ["gradient-scaled"])])
 def test_under_lightning_into_a_second_epoch(is_faulty, codes):
-    verdict = compared(with_lightning, is_faulty)
+    verdict = compared(with_lightning, is_faulty, steps=2 if is_faulty else 3)
     assert codes_of(verdict) == codes, str(verdict)
+    assert ("accumulate_grad_batches" in blamed(verdict)) == is_faulty

@@ -124,6 +124,8 @@ def save_in_other_ways(folder, state):
 def saves_in_other_ways(folder):
     run = Run("ddp")
     if dist.get_rank() == 0:
+        (folder / "output").mkdir()
+        Path(tempfile.mkdtemp(prefix="pymp-", dir=folder), "listener").touch()
         (folder / "latest").write_text("first")
         (folder / "first").mkdir()
         (folder / "first" / "meta.json").write_text("{}")

@@ -1,6 +1,9 @@
 """Against another command, after a resume, and against a record."""
 
+import os
 import random
+import shutil
+import time
 from functools import partial
 
 import pytest
@@ -96,6 +99,37 @@ def test_what_a_resume_forgets_is_named(tmp_path, forgotten, codes):
     verdict = resumed(partial(resumes, tmp_path), partial(resumes, tmp_path, forgotten))
     assert codes_of(verdict) == codes, str(verdict)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.pt", "1.pt"]
+    assert "steps after" not in str(verdict)
+    assert ("The resumed run computes what the uninterrupted run does, in steps 3-4" in str(verdict)) == (not codes)
+
+
+OVERWRITES = {
+    "rotates": lambda folder: shutil.rmtree(folder / "step-8"),
+    "saves": lambda folder: torch.save({}, folder / "step-8" / "model.pt"),
+    "renames": lambda folder: os.replace(folder / "new", folder / "step-8" / "model.pt"),
+    "points": lambda folder: (folder / "latest").write_text("step-1"),
+}
+
+
+def overwrites(folder, how):
+    (folder / "lock").write_text("")
+    with open(folder / "log", "a") as log:
+        log.write("more")
+    Run("ddp").train(after_step=lambda: OVERWRITES[how](folder))
+
+
+@pytest.mark.parametrize("how", OVERWRITES)
+def test_the_run_that_saves_is_stopped_before_it_harms_an_earlier_checkpoint(tmp_path, how):
+    (tmp_path / "step-8").mkdir()
+    torch.save({"step": 8}, tmp_path / "step-8" / "model.pt")
+    for name, text in {"latest": "step-8", "log": "so far", "lock": "", "new": ""}.items():
+        (tmp_path / name).write_text(text)
+    time.sleep(0.02)  # a file's time is that of the kernel's last tick
+    verdict = resumed(partial(overwrites, tmp_path, how), None, world=1)
+    assert codes_of(verdict) == ["not-compared"], str(verdict)
+    assert f"remove {tmp_path}/{'latest' if how == 'points' else 'step-8'}" in str(verdict)
+    assert torch.load(tmp_path / "step-8" / "model.pt") == {"step": 8}
+    assert (tmp_path / "latest").read_text() == "step-8"
 
 
 def with_trainer(folder, checkpoint=None):

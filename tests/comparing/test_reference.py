@@ -1,6 +1,8 @@
 """Sound scripts of many shapes pass, or are told truly why they cannot be compared."""
 
 import itertools
+import shutil
+import types
 
 import pytest
 import torch
@@ -10,9 +12,11 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, IterableDataset
 
+from distgroups.base.text import byte_size
 from tests.comparing import scripts
-from tests.comparing.harness import EVEN, Model, Run, adamw, codes_of, compared, loader, pad
+from tests.comparing.harness import EVEN, Model, Run, codes_of, compared, loader, pad
 from tests.comparing.test_modes import Augmented
+from tests.watching.harness import adamw
 
 pytestmark = pytest.mark.slow
 
@@ -157,6 +161,11 @@ def cuts_a_batch_into_two_micro_batches():
         run.step()
 
 
+def resumes_at_the_end_of_an_epoch():
+    batches = loader()
+    Run("ddp").train(itertools.chain(itertools.islice(batches, 12, None), batches))
+
+
 def needs_a_mesh():
     Run("tp").train(loader(sampler=range(96)))
 
@@ -177,7 +186,7 @@ def does_not_fit():
         (draws_noise_from_its_own_generator, "own torch.Generator"),
         (masks_as_it_collates, "collate_fn gives another batch each time"),
         (fetches_ahead, "Step 1 took 2 batches and made 1 backward passes"),
-        (reads_two_loaders, "several DataLoaders"),
+        (reads_two_loaders, "one step does not show"),
         (slices_a_batch_for_two_ranks, "ranks take their own parts of one batch"),
         (cuts_a_batch_into_two_micro_batches, "cuts a batch into micro-batches itself"),
         (needs_a_mesh, "as a mesh does, pass --against"),
@@ -204,12 +213,31 @@ def changes_its_optimizer():
 
 
 @pytest.mark.parametrize(
-    ("script", "reason"), [(drops_its_second_batch, "dropped some on purpose"), (changes_its_optimizer, "--steps 1")]
+    ("script", "reason"),
+    [
+        (drops_its_second_batch, "dropped some on purpose"),
+        (changes_its_optimizer, "--steps 1"),
+        (reads_two_loaders, "several DataLoaders"),
+        (resumes_at_the_end_of_an_epoch, "a batch that the job passed over"),
+    ],
 )
-def test_a_second_step_of_another_kind_is_not_compared(script, reason):
+def test_what_shows_only_in_a_second_step_is_told_why(script, reason):
     verdict = compared(script, steps=2)
     assert codes_of(verdict) == ["not-compared"], str(verdict)
     assert reason in str(verdict)
+
+
+def on_a_small_disk(free):
+    shutil.disk_usage = lambda path: types.SimpleNamespace(free=free)
+    Run("ddp").train()
+
+
+def test_weights_that_the_disk_cannot_hold_are_refused_at_the_first_step():
+    size = sum(param.nbytes for param in Model().parameters())
+    verdict = compared(on_a_small_disk, 2.5 * size, world=1)
+    assert codes_of(verdict) == ["not-compared"], str(verdict)
+    assert f"need {byte_size(3 * size)} of scratch" in str(verdict)
+    assert "pass --steps 2" in str(verdict)
 
 
 def test_an_ignored_code_passes_and_says_what_that_leaves_unseen():

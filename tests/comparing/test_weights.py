@@ -19,6 +19,7 @@ LAYOUTS = {
 
 def leave(folder, regions):
     weights.leave_weights(folder, [("w", Piece(region, region.cut(WHOLE))) for region in regions], Ranks.alone("test"))
+    weights.sort_by_tensor(folder)
     return weights.LeftWeights(folder)
 
 

@@ -108,9 +108,12 @@ class Loaders:
         first_reading: int,
         length: int | None,
         make_batch: Callable[[Collate], Any],
-        delivered: Callable[[], None],
+        delivered: Callable[[bool], None],
     ) -> None:
-        """From that iterator on, the loaders of that dataset give `length` batches, each from `make_batch`."""
+        """From that iterator on, the loaders of that dataset give `length` batches, each from `make_batch`.
+
+        `delivered` hears of each batch that the script gets from any loader, and whether it is one of those.
+        """
 
         def is_served(reading: Reading) -> bool:
             return reading.dataset == dataset and reading.number >= first_reading
@@ -119,13 +122,14 @@ class Loaders:
             reading = self._latest = iterator._distgroups_reading
             with self._loading():
                 if not is_served(reading):
-                    return original(iterator)
-                if iterator._num_yielded == length:
+                    data = original(iterator)
+                elif iterator._num_yielded == length:
                     raise StopIteration
-                iterator._num_yielded += 1
-                data = make_batch(reading.collate)
+                else:
+                    iterator._num_yielded += 1
+                    data = make_batch(reading.collate)
             if not self._is_inside_accelerate:
-                delivered()
+                delivered(is_served(reading))
             return data
 
         def hand_on(loader: Any, reading: Reading, data: Any, is_first: bool) -> Any:
@@ -133,10 +137,11 @@ class Loaders:
             from accelerate.utils import send_to_device
 
             if not is_served(reading):
+                delivered(False)
                 return data
             with self._loading():
                 data = make_batch(reading.collate)
-            delivered()
+            delivered(True)
             device = loader.state.device if _is_dispatcher(loader) else loader.device
             return data if device is None else send_to_device(data, device)
 

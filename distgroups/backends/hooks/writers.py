@@ -70,6 +70,8 @@ _SKIPPED = (
     _Writer("distgroups.checkpoint", None, ("save",)),
     _Writer("distgroups.checkpoint.running.checkpoints", "Checkpoints", ("save",)),
 )
+_TORCHS_SAVERS = (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export)
+_SAFETENSORS = ("safetensors.torch", "safetensors.numpy")
 # What the functions above call the place that they write to.
 _DESTINATIONS = ("checkpoint_id", "save_dir", "output_dir", "save_directory", "filepath", "path")
 
@@ -78,7 +80,7 @@ def hold_back_writers(patches: Patches, scratch: Scratch) -> None:
     """A single file goes to the scratch folder, since it may be a cache that is read back. The rest is skipped."""
     for writer in _SKIPPED:
         patches.on_undo(when_imported(writer.module, functools.partial(_skip, patches, scratch, writer)))
-    for owner in (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export):
+    for owner in _TORCHS_SAVERS:
         patches.wrap(owner, "save", functools.partial(_save_aside, scratch))
 
     def serialize_aside(original: Callable[..., None], data: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,8 +93,21 @@ def hold_back_writers(patches: Patches, scratch: Scratch) -> None:
         patches.wrap(module, "serialize_file", serialize_aside)
         patches.wrap(module, "load_file", load_current)
 
-    for name in ("safetensors.torch", "safetensors.numpy"):
+    for name in _SAFETENSORS:
         patches.on_undo(when_imported(name, hook_safetensors))
+
+
+def hear_native_writers(patches: Patches, callback: Callable[[Any], None]) -> None:
+    """Call back with the path of each file that a library is about to write without Python's `open`."""
+
+    def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        callback(args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename")))
+        return original(*args, **kwargs)
+
+    for owner in _TORCHS_SAVERS:
+        patches.wrap(owner, "save", write)
+    for name in _SAFETENSORS:
+        patches.on_undo(when_imported(name, lambda module: patches.wrap(module, "serialize_file", write)))
 
 
 def follow_background_saves(patches: Patches) -> Callable[[], None]:

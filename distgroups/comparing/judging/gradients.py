@@ -23,10 +23,14 @@ from distgroups.comparing.judging.pairs import (
     times,
 )
 from distgroups.comparing.judging.reweighting import Reweighting
-from distgroups.comparing.record import MAX_PASSES, Batch
+from distgroups.comparing.record import MAX_PASSES, Batch, Place
 from distgroups.sharding.sketch import best_factor, length
 
 _ABOUT = 0.15  # a factor this near to the number of ranks or the accumulation is put down to it
+_EARLY_CLIP = (
+    "The gradient is clipped between backward passes, which shrinks the earlier ones. "
+    "Clip once, after the last: with accelerate, under `if accelerator.sync_gradients`."
+)
 _MEAN_OF_MEANS = (
     "Each batch's mean loss counts alike, though their numbers of targets differ. "
     "Sum the loss, and divide by the number of targets in the whole step, over all ranks and micro-batches."
@@ -43,15 +47,21 @@ def explain(pair: StepPair, gaps: Sequence[Gap]) -> Finding:
         return _scaled(pair, gaps, wrong, factor)
     weights = reweighting.fit(pair, gaps)
     if weights is not None:
-        if _is_also_scaled(pair.runs, weights):
-            return _scaled_roughly(pair, wrong, weights.factor, _unequal(pair.runs, weights))
-        return _reweighted(pair, wrong, weights)
+        return _explain_weights(pair, wrong, weights)
     rough_factor = _rough_factor(pair.runs, gaps)
     if rough_factor is not None:
         whole = joined(gaps)
         rest = percent(length(whole.job / rough_factor - whole.reference) / whole.size)
         return _scaled_roughly(pair, wrong, rough_factor, [f"Without that factor it would still be {rest} off."])
     return _wrong(pair, wrong)
+
+
+def _explain_weights(pair: StepPair, wrong: Sequence[Gap], weights: Reweighting) -> Finding:
+    if _clips_early(pair.runs) and not weights.is_mean_of_means and not weights.dropped:
+        return _clipped_early(pair, wrong, weights)
+    if _is_also_scaled(pair.runs, weights):
+        return _scaled_roughly(pair, wrong, weights.factor, _unequal(pair.runs, weights))
+    return _reweighted(pair, wrong, weights)
 
 
 def common_factor(gaps: Sequence[Gap]) -> float | None:
@@ -91,8 +101,8 @@ def _cause_of_factor(runs: Runs, factor: float, is_partial: bool = False) -> lis
         remedy = "That is a power of two, as a loss scale is. Both the loss and the gradients must be scaled, once."
     elif factor < 1:
         remedy = (
-            "DDP, FSDP and ZeRO average over the ranks, so a loss that is a sum, "
-            "or is divided by a constant or by a count over all ranks, must be multiplied by their number."
+            "The loss is divided once too often. DDP, FSDP and ZeRO average over the ranks themselves, so a loss that "
+            "is a sum, or is divided by a constant or by a count over all ranks, must be multiplied by their number."
         )
     else:
         remedy = "A division is missing: the loss must be a mean over all the ranks and micro-batches of a step."
@@ -112,13 +122,13 @@ def _scaled(pair: StepPair, gaps: Sequence[Gap], wrong: Sequence[Gap], factor: f
         subject = f"the gradient of {name_list(names)}"
     seen = f"{subject} is {times(factor)} times that of {runs.other}."
     sentences = [seen, *_cause_of_factor(runs, factor, is_partial=bool(unscaled))]
-    return pair.finding(codes.GRADIENT_SCALED, sentences, "backward", names)
+    return pair.finding(codes.GRADIENT_SCALED, sentences, "backward" if unscaled else "loss", names)
 
 
 def _scaled_roughly(pair: StepPair, wrong: Sequence[Gap], factor: float, rest: list[str]) -> Finding:
     seen = f"the gradient is about {times(factor)} times that of {pair.runs.other}."
     sentences = [seen, *_cause_of_factor(pair.runs, factor), *rest]
-    return pair.finding(codes.GRADIENT_SCALED, sentences, "backward", names_of(wrong))
+    return pair.finding(codes.GRADIENT_SCALED, sentences, "loss", names_of(wrong))
 
 
 def _is_also_scaled(runs: Runs, weights: Reweighting) -> bool:
@@ -155,20 +165,36 @@ def _reweighted(pair: StepPair, wrong: Sequence[Gap], weights: Reweighting) -> F
     else:
         sentences = [seen, *_unequal(runs, weights)]
     ranks = [batch.rank for batch in weights.dropped]
-    return pair.finding(codes.SAMPLES_REWEIGHTED, sentences, "backward", names_of(wrong), ranks)
+    place: Place = "backward" if weights.dropped else "loss"
+    return pair.finding(codes.SAMPLES_REWEIGHTED, sentences, place, names_of(wrong), ranks)
+
+
+def _clips_early(runs: Runs) -> bool:
+    return "early clip" in runs.job.lines
+
+
+def _clipped_early(pair: StepPair, wrong: Sequence[Gap], weights: Reweighting) -> Finding:
+    seen = f"the gradient is {how_far(wrong)} that of {pair.runs.other}, because samples count unequally."
+    sentences = [seen, _extremes(pair.runs, weights), _EARLY_CLIP]
+    return pair.finding(codes.SAMPLES_REWEIGHTED, sentences, "early clip", names_of(wrong))
 
 
 def _unequal(runs: Runs, weights: Reweighting) -> list[str]:
+    if weights.is_mean_of_means:
+        return [_extremes(runs, weights), _MEAN_OF_MEANS]
+    return [_extremes(runs, weights), "Look at what each loss is divided by: it must be one number for the whole step."]
+
+
+def _extremes(runs: Runs, weights: Reweighting) -> str:
     def described(index: int) -> str:
         batch = weights.batches[index]
         targets = "" if batch.tokens is None else f" ({batch.tokens} targets)"
-        return f"{_name_batches(runs, [batch])}{targets} counts {times(weights.ratios[index])} times"
+        ratio = weights.ratios[index]
+        how_often = "once" if math.isclose(ratio, 1, rel_tol=1e-4) else f"{times(ratio)} times"
+        return f"{_name_batches(runs, [batch])}{targets} counts {how_often}"
 
     most, least = int(np.argmax(weights.ratios)), int(np.argmin(weights.ratios))
-    extremes = f"Against {runs.other}, {described(most)} and {described(least)}."
-    if weights.is_mean_of_means:
-        return [extremes, _MEAN_OF_MEANS]
-    return [extremes, "Look at what each loss is divided by: it must be one number for the whole step."]
+    return f"Against {runs.other}, {described(most)} and {described(least)}."
 
 
 def _name_batches(runs: Runs, batches: Sequence[Batch]) -> str:
@@ -213,7 +239,7 @@ def _in_backward_order(runs: Runs, gaps: Sequence[Gap]) -> list[Gap]:
 
 def _other_causes(pair: StepPair) -> list[str]:
     runs, batches = pair.runs, pair.job.batches
-    causes = []
+    causes = [_EARLY_CLIP] if _clips_early(runs) else []
     dependence = list(dict.fromkeys([*runs.job.batch_dependence, *runs.reference.batch_dependence]))
     if runs.kind != "resumed" and runs.counts():
         known = listing(dependence, 3, "; ") or "one with negatives or statistics within a batch, for example"

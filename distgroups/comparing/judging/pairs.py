@@ -31,6 +31,11 @@ class Runs:
         return _TITLES[self.kind]
 
     @property
+    def subject(self) -> str:
+        """What a sentence calls the job, at its start."""
+        return "The resumed run" if self.kind == "resumed" else "The job"
+
+    @property
     def precision(self) -> Precision:
         """The coarser of the two."""
         return max(self.job.precision, self.reference.precision, key=lambda precision: ROUNDING[precision])
@@ -92,7 +97,8 @@ class StepPair:
         """`sentences` go on a line each, and the first follows "at step N"."""
         first, *others = filter(None, sentences)
         message = "\n".join([f"at step {self.number}, {first}", *others])
-        line = self.runs.job.lines.get(place)
+        lines = self.runs.job.lines
+        line = lines.get(place, lines.get("backward") if place == "loss" else None)
         return Finding(code, severity, message, tuple(names), tuple(sorted(set(ranks))), self.number, line)
 
 

@@ -44,6 +44,9 @@ def _judge_steps(notes: Notes) -> None:
     if elsewhere is not None:
         notes.add(elsewhere)
         return
+    last = first + len(runs.job.steps)
+    if runs.kind == "resumed" and last < len(runs.reference.steps):
+        notes.unseen.append(f"steps after {last}, where the resumed run ended")
     earlier: list[StepPair] = []
     for job_step, reference_step in zip(runs.job.steps, runs.reference.steps[first:], strict=False):
         pair = StepPair(runs, job_step, reference_step, tuple(earlier))

@@ -91,7 +91,7 @@ class Notes:
     def _sensitivity(self) -> list[str]:
         numbers = [pair.number for pair in self.same]
         steps = f"step{'s' if len(numbers) > 1 else ''} {spans(numbers)}"
-        lines = [f"The job computes what {self.runs.other} does, in {steps}."]
+        lines = [f"{self.runs.subject} computes what {self.runs.other} does, in {steps}."]
         for title, gaps_by_step in (("gradients", self.gradients), ("updates", self.updates)):
             passed = {number: gaps for number, gaps in gaps_by_step.items() if number in numbers}
             limits = {number: _usual_limit(gaps) for number, gaps in passed.items()}
@@ -100,6 +100,8 @@ class Notes:
                 shown = ", ".join(seen if len(seen) <= 3 else [*seen[:2], seen[-1]])
                 distance = _largest_distance(passed)
                 lines.append(f"The {title} are within {distance:.1e}. In most tensors a fault would show from {shown}.")
+        if self.runs.precision in ("bf16", "fp16"):
+            lines.append(f"That is what rounding in {self.runs.precision} leaves. In fp32, 0.1% would show.")
         return lines
 
     def _blind_spots(self) -> list[str]:
