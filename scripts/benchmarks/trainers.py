@@ -3,6 +3,7 @@
 Each architecture's result is checked a second way, without `compare`: against autograd on all of the step's rows.
 """
 
+import importlib
 import json
 import re
 import sys
@@ -33,6 +34,11 @@ AUTO_CLASSES = {
     **dict.fromkeys([*CAUSAL.split(), *ROUTED.split()], "AutoModelForCausalLM"),
     **dict.fromkeys(MASKED.split(), "AutoModelForMaskedLM"),
     **dict.fromkeys(SEQ2SEQ.split(), "AutoModelForSeq2SeqLM"),
+}
+TRL_MODULES = {
+    **dict.fromkeys(["SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO", "Distillation"], "trl"),
+    "OnlineDPO": "trl.experimental.online_dpo",
+    "GKD": "trl.experimental.gkd",
 }
 
 
@@ -92,29 +98,49 @@ def stock_trainer(folder, name, is_mended):
     trainer.train()
 
 
+def by_sum(completions, **others):
+    return [float(sum(map(int, re.findall(r"\d+", completion)))) for completion in completions]
+
+
 def with_trl(folder, name):
     import datasets
     import tokenizers
-    import trl
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(one): one for one in range(64)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
     texts = [" " + " ".join(map(str, row.tolist())) + " " for row in harness.UNEVEN]
-    columns = {
-        "SFT": {"text": texts[:16]},
-        "DPO": {"prompt": texts[:16], "chosen": texts[16:32], "rejected": texts[32:48]},
-        "Reward": {"chosen": texts[16:32], "rejected": texts[32:48]},
-        "KTO": {"prompt": texts[:16], "completion": texts[16:32], "label": [True, False] * 8},
-    }
-    model, others = models.llama(vocab_size=64), {}
+    prompts, answers = {"prompt": texts[:16]}, {"chosen": texts[16:32], "rejected": texts[32:48]}
+    turns = zip(texts[:16], texts[16:32], strict=True)
+    chats = [[{"role": "user", "content": one}, {"role": "assistant", "content": other}] for one, other in turns]
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    other = models.llama(seed=1, vocab_size=64)
+    rewarded, sampled = {"reward_funcs": by_sum}, {"num_generations": 2, "max_completion_length": 6}
+    # The dataset's columns, the trainer's arguments, and the config's.
+    columns, others, options = {
+        "SFT": ({"text": texts[:16]}, {}, {}),
+        "DPO": (prompts | answers, {"ref_model": other}, {}),
+        "Reward": (answers, {}, {}),
+        "KTO": (prompts | {"completion": texts[16:32], "label": [True, False] * 8}, {"ref_model": other}, {}),
+        "GRPO": (prompts, rewarded, sampled),
+        "RLOO": (prompts, rewarded, sampled),
+        "Distillation": (prompts, {"teacher_model": other}, {"max_completion_length": 6}),
+        "OnlineDPO": (prompts, rewarded | {"ref_model": other}, {"max_new_tokens": 6}),
+        "GKD": ({"messages": chats}, {"teacher_model": other}, {"max_new_tokens": 6, "lmbda": 1.0}),
+    }[name]
+    model = models.llama(vocab_size=64)
     if name == "Reward":
         model.config.update({"num_labels": 1, "pad_token_id": 0})
         model = transformers.LlamaForSequenceClassification(model.config)
-    elif name != "SFT":
-        others["ref_model"] = models.llama(seed=1, vocab_size=64)
-    rows, config = datasets.Dataset.from_dict(columns[name]), arguments(folder, getattr(trl, f"{name}Config"))
-    getattr(trl, f"{name}Trainer")(model, args=config, train_dataset=rows, processing_class=tokenizer, **others).train()
+    module = importlib.import_module(TRL_MODULES[name])
+    trainer = getattr(module, f"{name}Trainer")(
+        model,
+        args=arguments(folder, getattr(module, f"{name}Config"), **options),
+        train_dataset=datasets.Dataset.from_dict(columns),
+        processing_class=tokenizer,
+        **others,
+    )
+    trainer.train()
 
 
 def deepspeed_in_fp16(stage):
@@ -151,7 +177,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         found = outcome(this.stock_trainer, Path(scratch), "bert", True)
         rows.append(f"| Trainer: bert, with the `compute_loss_func` below | {found} | |\n")
-        for kind in ("SFT", "DPO", "Reward", "KTO"):
+        for kind in TRL_MODULES:
             rows.append(f"| TRL's `{kind}Trainer`: llama | {outcome(this.with_trl, Path(scratch), kind)} | |\n")
     for zero in (0, 2):
         rows.append(f"| DeepSpeed's stage {zero} in fp16 | {outcome(this.deepspeed_in_fp16, zero)} | |\n")
