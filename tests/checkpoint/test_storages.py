@@ -156,8 +156,8 @@ def bytes_read(folder):
 
 def test_a_rank_reads_only_its_own_ranges(tmp_path):
     own_bytes = 300 * 300 * 4
-    for counts in ranks.run(3, bytes_read, f"store://{tmp_path}"):  # once to check them, and once to keep them
-        assert counts == pytest.approx([2 * own_bytes] * 2, abs=50_000)
+    for counts in ranks.run(3, bytes_read, f"store://{tmp_path}"):  # a load checks them, and reads them again
+        assert counts == pytest.approx([own_bytes, 2 * own_bytes], abs=50_000)
 
 
 def writers(folder):

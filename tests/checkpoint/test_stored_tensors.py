@@ -10,10 +10,13 @@ import distgroups as dg
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors
+from distgroups.checkpoint.stored.blocks import Extent
 from distgroups.checkpoint.stored.files import File
-from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
+from distgroups.checkpoint.stored.streaming import stream
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Piece, Region
 from distgroups.sharding.tiles import Cut, Tile, Tiling
+from tests.support import storages  # noqa: F401 (it registers store://)
 
 WHOLE = torch.arange(120.0).view(12, 10) / 7
 SPEC = TensorSpec((12, 10), torch.float32)
@@ -26,25 +29,26 @@ def random_cut(frame, rng):
     return [Region(frame, tuple(a for a, _ in box), tuple(b - a for a, b in box)) for box in boxes]
 
 
-def stored_in(path, regions, rng):
+def stored_in(scheme, path, regions, rng):
     """Each tile has its dimensions in a random order, and the first starts at an odd byte."""
-    content, extents = b"?", []
+    content, extents, location = b"?", [], file_at(f"{scheme}{path}")
     for region in regions:
         order = rng.sample(range(len(region.sizes)), len(region.sizes))
         data = region.cut(WHOLE).permute(order).contiguous()
         strides = tuple(data.stride(order.index(dim)) for dim in range(len(order)))
-        extents.append(Extent(File(file_at(path)), len(content), torch.float32, strides))
+        extents.append(Extent(File(location), len(content), torch.float32, strides))
         content += data.numpy().tobytes()
     path.write_bytes(content)
     return StoredTensor(SPEC, Cut(regions), extents.__getitem__)
 
 
-def test_any_region_of_any_cut_in_any_frame(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["", "store://"])
+def test_any_region_of_any_cut_in_any_frame(scheme, tmp_path, monkeypatch):
     rng = random.Random(0)
     transposing = Tiling((10, 12), [Tile("it", Region.whole((12, 10)), Region.whole((10, 12)), (1, 0))])
     for block_bytes, frame, _ in itertools.product((20, 1000), FRAMES, range(8)):
         monkeypatch.setattr(tensors, "BLOCK_BYTES", block_bytes)
-        stored = stored_in(tmp_path / "file", random_cut(frame, rng), rng)
+        stored = stored_in(scheme, tmp_path / "file", random_cut(frame, rng), rng)
         cases = [
             (stored, WHOLE),
             (stored.to(torch.bfloat16), WHOLE.bfloat16()),
@@ -57,7 +61,7 @@ def test_any_region_of_any_cut_in_any_frame(tmp_path, monkeypatch):
                 target = Piece(region, torch.zeros(region.sizes))
                 tensor.read_into(target)
                 assert torch.equal(target.data, region.cut(expected).float())
-                streamed = torch.cat([block.data.flatten() for block in tensor.stream(region)])
+                streamed = torch.cat([block.data.flatten().clone() for _, block in stream([(tensor, region)])])
                 assert torch.equal(streamed, region.cut(expected).flatten())
 
 
@@ -75,6 +79,6 @@ def test_only_the_tiles_that_a_region_touches_are_looked_for():
 
 
 def test_a_gap_between_the_tiles_is_an_error(tmp_path):
-    stored = stored_in(tmp_path / "file", [Region.flat(120, 0, 50), Region.flat(120, 51, 69)], random.Random(0))
+    stored = stored_in("", tmp_path / "file", [Region.flat(120, 0, 50), Region.flat(120, 51, 69)], random.Random(0))
     with pytest.raises(dg.CheckpointError, match="does not list all parts"):
         stored.read()

@@ -5,7 +5,6 @@ The model's own `state_dict()` cannot be used: a wrapper's may gather every weig
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -46,9 +45,9 @@ def module_values(live: LiveModel) -> dict[str, ModuleValue]:
     refs = live.parameters | live.buffers
     known_tensors = {id(ref.tensor) for ref in refs.values()}
     found = {}
-    is_custom = functools.cache(_has_custom_state)
+    custom_classes = set(filter(_has_custom_state, set(map(type, live.modules.values()))))
     for name, module in reversed(live.modules.items()):  # inner modules first, so that a value goes to its maker
-        if not (module._state_dict_hooks or is_custom(type(module))):
+        if not (module._state_dict_hooks or type(module) in custom_classes):
             continue
         for local_key, value in _custom_state(module).items():
             key = _without_wrappers(f"{name}." if name else "", local_key, live.modules)

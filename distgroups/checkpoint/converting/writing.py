@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from distgroups.base.errors import warn
 from distgroups.base.text import name_list
@@ -19,10 +19,11 @@ from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.digests import digest_of, require_digests
 from distgroups.checkpoint.stored.files import reading
 from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.stored.streaming import stream
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.checksum import LATEST, scan
-from distgroups.sharding.pieces import Piece
+from distgroups.sharding.checksum import LATEST, Scan, scan
+from distgroups.sharding.pieces import Piece, Region
 
 
 def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None:
@@ -46,7 +47,7 @@ def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None
     with staged_save(storage, plan, None, Ranks.alone("convert")) as staged, failing_untouched(storage):
         keys = [key for file in staged.files for key in file.layout.header.starts]
         with FileWriter(storage, staged.files, progress) as writer:
-            totals = {key: _write_tensor(tensors[key], writer) for key in keys}
+            totals = _write_tensors({key: tensors[key] for key in keys}, writer)
         saved_digests = manifest.digests | manifest.optimizer_digests
         saved = {key: saved_digests.get(key) for key in keys}
         require_digests({key: total.digest for key, total in totals.items()}, saved, "the source")
@@ -58,15 +59,27 @@ def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None
         staged.commit(manifest, totals, side_files=list(side_files))
 
 
-def _write_tensor(tensor: StoredTensor, writer: FileWriter) -> Total:
-    def written() -> Iterator[Piece]:
-        for piece in tensor.stream():
-            yield piece  # first, since writing mapped pages that have not been touched is slow
-            writer.write(piece.data)
+def _write_tensors(tensors: Mapping[str, StoredTensor], writer: FileWriter) -> dict[str, Total]:
+    keys = list(tensors)
+    owners = []  # for each block, the key of its tensor
 
-    scans = scan(written())
-    digest = digest_of(sum(one.checksum for one in scans), tensor.spec, LATEST)
-    return Total(digest, any(one.has_nan for one in scans), any(one.has_inf for one in scans))
+    def written() -> Iterator[Piece]:
+        for number, block in stream((tensor, Region.whole(tensor.spec.shape)) for tensor in tensors.values()):
+            owners.append(keys[number])
+            writer.write(block.data)
+            yield block
+
+    scans: dict[str, list[Scan]] = {key: [] for key in keys}
+    for found, key in zip(scan(written()), owners, strict=True):
+        scans[key].append(found)
+    return {
+        key: Total(
+            digest_of(sum(one.checksum for one in found), tensors[key].spec, LATEST),
+            has_nan=any(one.has_nan for one in found),
+            has_inf=any(one.has_inf for one in found),
+        )
+        for key, found in scans.items()
+    }
 
 
 def _text_of(source: FileLocation | bytes) -> str:

@@ -15,9 +15,10 @@ from distgroups.checkpoint.foreign.pickles import read_archive, read_pickle
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.blocks import Extent
 from distgroups.checkpoint.stored.checkpoint import file_inside
 from distgroups.checkpoint.stored.files import damaged_file
-from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Region, Shape
 from distgroups.sharding.tiles import Cut
 

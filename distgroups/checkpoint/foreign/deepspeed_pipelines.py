@@ -14,8 +14,10 @@ from distgroups.checkpoint.foreign.contents import Contents, Member
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.streaming import stream
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.pieces import Region
 
 _LAYER_FILE = re.compile(r"layer_(?P<layer>\d+)(-model_(?P<slice>\d+))?-model_states\.pt")
 _TIED = re.compile(r"(?P<module>tied_modules\.[^.]+)\.(?P<rest>.+)")
@@ -78,4 +80,5 @@ def _fits(state: Mapping[str, Any], members: Mapping[str, Member]) -> bool:
 
 
 def _checksum(tensor: StoredTensor, dtype: torch.dtype | None = None) -> int:
-    return sum(LATEST.checksums(tensor.to(dtype or tensor.spec.dtype).stream())) % LATEST.modulus
+    blocks = stream([(tensor.to(dtype or tensor.spec.dtype), Region.whole(tensor.spec.shape))])
+    return sum(LATEST.checksums(block for _, block in blocks)) % LATEST.modulus

@@ -27,8 +27,9 @@ from zlib_ng import zlib_ng  # its CRC is ten times as fast as the standard libr
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.storage.interface import StoredFile
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.blocks import Extent
 from distgroups.checkpoint.stored.files import File, damaged_file
-from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, Extent, StoredTensor
+from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.ranks.heartbeat import beat
 
 _STORAGE_DTYPES = {
@@ -105,7 +106,7 @@ class _ViewError(pickle.UnpicklingError):
 
 
 class _Member(File):
-    """The bytes of one storage in an archive. All of them are compared with their CRC before the first is read."""
+    """The bytes of one storage in an archive. All of them are compared with their CRC when the first is read."""
 
     def __init__(self, location: FileLocation, start: int, info: zipfile.ZipInfo) -> None:
         super().__init__(location)
@@ -115,20 +116,20 @@ class _Member(File):
         self._crc = info.CRC
         self._needs_check = info.CRC != _NO_CRC
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[StoredFile]:
-        with super()._open() as file:
-            if self._needs_check and self._crc_in(file) != self._crc:
-                raise ValueError("a tensor in it does not match its CRC")
-            self._needs_check = False
-            yield file
-
-    def _crc_in(self, file: StoredFile) -> int:
-        crc = 0
-        for done in range(0, self.nbytes, BLOCK_BYTES):
-            crc = zlib_ng.crc32(file.view(self.start + done, min(BLOCK_BYTES, self.nbytes - done)), crc)
-            beat()
-        return crc
+    def require_sound(self, start: int, content: memoryview) -> None:
+        if not self._needs_check:
+            return
+        end = self.start + self.nbytes
+        if start <= self.start and end <= start + len(content):
+            crc = zlib_ng.crc32(content[self.start - start : end - start])
+        else:
+            crc = 0
+            for part in range(self.start, end, BLOCK_BYTES):
+                crc = zlib_ng.crc32(self.view(part, min(part + BLOCK_BYTES, end)), crc)
+                beat()
+        if crc != self._crc:
+            raise damaged_file(self.location, "a tensor in it does not match its CRC")
+        self._needs_check = False
 
 
 class _Storage(NamedTuple):

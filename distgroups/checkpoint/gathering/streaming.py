@@ -198,7 +198,7 @@ class StreamLoader:
             checkpoint=Checkpoint(Source(source.title, waiting, is_in_memory=True)),
             match=plan.match._replace(keys={name: keys for name, keys in waiting_keys.items() if keys}),
             weight_reads=[read for read in plan.weight_reads if read.stored.key in waiting],
-            copies=[copy for copy in plan.copies if copy.key in waiting],
+            copies={place: copy for place, copy in plan.copies.items() if copy.key in waiting},
         )
         return replace(check_plan(rest, True, ranks), match=plan.match)
 

@@ -10,6 +10,7 @@ import torch
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import Problem, bullets, by_reason
 from distgroups.checkpoint.stored.digests import StoredRegion
+from distgroups.checkpoint.stored.streaming import stream
 from distgroups.sharding.pieces import dtype_name
 
 
@@ -30,13 +31,12 @@ class Cast(NamedTuple):
 
 
 def require_values_fit(casts: Iterable[Cast], title: str) -> None:
-    misfits = []
-    for cast in casts:
-        blocks = cast.stored.source.stream(cast.stored.key, cast.stored.region) if cast.may_overflow else ()
-        if not all(_fits(block.data, cast.dtype) for block in blocks):
-            misfits.append(
-                Problem(cast.stored.key, f"{dtype_name(cast.stored.spec.dtype)} to {dtype_name(cast.dtype)}")
-            )
+    doubtful = [cast for cast in casts if cast.may_overflow]
+    blocks = stream((cast.stored.tensor, cast.stored.region) for cast in doubtful)
+    unfit = dict.fromkeys(doubtful[number] for number, block in blocks if not _fits(block.data, doubtful[number].dtype))
+    misfits = [
+        Problem(stored.key, f"{dtype_name(stored.spec.dtype)} to {dtype_name(dtype)}") for stored, dtype in unfit
+    ]
     if misfits:
         raise CheckpointError(
             f"{title} has values that the model's dtype cannot hold:{bullets(by_reason(misfits))}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -18,6 +18,7 @@ from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, 
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.sets import is_replicated
 from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.pieces import Piece
 
 
 def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
@@ -26,8 +27,7 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
     with ranks.fail_at_next_collective(long_running=True):
         require_values_fit(_casts(plan), title)
         stored = [read.stored for read in _reads_to_checksum(plan, check_digests, ranks)]
-        progress = Progress(f"checking {title}", sum(one.nbytes for one in stored), ranks.is_first)
-        sums = dict(zip(stored, stored_checksums(stored, algorithm, progress), strict=True))
+        sums = _checksums(stored, plan, ranks)
         copies = _copies_read(plan, sums) if ranks.size > 1 else []
     differing = differing_copies(copies, ranks)
     if differing:
@@ -47,6 +47,16 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
     _require_one_value_a_tie(plan, digests)
 
 
+def _checksums(regions: Sequence[StoredRegion], plan: LoadPlan, ranks: Ranks) -> dict[StoredRegion, int]:
+    algorithm = plan.checkpoint.digest_algorithm
+    if plan.in_memory:
+        checksums = algorithm.checksums(Piece(one.region, plan.in_memory[one]) for one in regions)
+    else:
+        progress = Progress(f"checking {plan.checkpoint.title}", sum(one.nbytes for one in regions), ranks.is_first)
+        checksums = stored_checksums(regions, algorithm, progress)
+    return dict(zip(regions, checksums, strict=True))
+
+
 def _casts(plan: LoadPlan) -> Iterator[Cast]:
     # A mask that was cast along with its model already holds infinities, and is meant to.
     masks = {
@@ -54,7 +64,7 @@ def _casts(plan: LoadPlan) -> Iterator[Cast]:
         for name, weight in plan.destination.state.weights.items()
         if name in plan.match.keys and not weight.is_parameter and _has_narrow_inf(weight.tensor)
     }
-    for copy in plan.copies:
+    for copy in plan.copies.values():
         if copy.key not in masks:
             yield Cast(StoredRegion(copy.source, copy.key, copy.target.region), copy.target.data.dtype)
     for replacement in plan.replacements:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -18,8 +17,8 @@ from distgroups.catalog import Catalog
 from distgroups.catalog.ties import forget_materialized
 from distgroups.checkpoint.loading import group_options, module_values
 from distgroups.checkpoint.loading.checks import check_values
+from distgroups.checkpoint.loading.copying import Allocate, copy_tensors, read_once
 from distgroups.checkpoint.loading.join import join_plans
-from distgroups.checkpoint.loading.optimizer_restore import restore_state
 from distgroups.checkpoint.loading.own_copies import with_own_copies
 from distgroups.checkpoint.loading.plan import (
     Destination,
@@ -30,14 +29,11 @@ from distgroups.checkpoint.loading.plan import (
 )
 from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.state.trained import remember_trained
-from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
-from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import agree_by_key
 from distgroups.sharding.layout import Layout, resolve_layout
-from distgroups.sharding.pieces import Piece
 
 _OPENING_ATTEMPTS = 10
 
@@ -116,8 +112,9 @@ def check_load(
     strict: bool = True,
     options: group_options.Winner = "auto",
     check_digests: bool = True,
+    allocate: Allocate | None = None,
 ) -> LoadPlan:
-    """Collective. The first half of `load`, which changes nothing."""
+    """Collective. The first half of `load`, which changes nothing. With `allocate`, it may keep what it reads."""
     with ranks.fail_at_next_collective(long_running=True):
         if options not in get_args(group_options.Winner):
             raise ConfigError(f'options is "auto", "checkpoint" or "optimizer", not {options!r}.')
@@ -126,7 +123,7 @@ def check_load(
         plan = with_schedulers(with_own_copies(plan, ranks), restores_options=job.optimizer is not None)
         if job.optimizer is not None:
             plan = with_optimizer(plan, options)
-    return check_plan(plan, check_digests, ranks)
+    return check_plan(plan, check_digests, ranks, allocate)
 
 
 def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.ExitStack, ranks: Ranks) -> Checkpoint:
@@ -145,9 +142,12 @@ def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.Exi
     )
 
 
-def check_plan(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> LoadPlan:
+def check_plan(plan: LoadPlan, check_digests: bool, ranks: Ranks, allocate: Allocate | None = None) -> LoadPlan:
     """Collective. Join the plans of all ranks, and check the values that they would copy."""
     plan = join_plans(plan, bool(check_digests), ranks)
+    if allocate is not None:
+        with ranks.fail_at_next_collective(long_running=True):
+            plan = read_once(plan, allocate, ranks)
     check_values(plan, check_digests, ranks)
     return plan
 
@@ -192,7 +192,7 @@ def _try_values(plan: LoadPlan, ranks: Ranks) -> None:
 def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     """Nothing that can be foreseen fails from here on."""
     plan.destination.state.live.free_gathered()
-    fields_by_name = _copy_tensors(plan, ranks)
+    fields_by_name = copy_tensors(plan, ranks)
     module_values.give_values(plan.values)
     _mark_as_initialized(plan)
     if plan.checkpoint.manifest is not None and plan.checkpoint.manifest.trainable_only:
@@ -207,33 +207,6 @@ def _apply(plan: LoadPlan, ranks: Ranks) -> None:
         schedule_update.report_current_rates()
     for additions_update in plan.additions:  # last, as it replaces the groups
         additions_update.apply(fields_by_name)
-
-
-def _copy_tensors(plan: LoadPlan, ranks: Ranks) -> dict[str, dict[str, Any]]:
-    """Returns each parameter's new optimizer state, by name."""
-    total = sum(one.target.data.nbytes for one in plan.copies) + sum(one.stored.nbytes for one in plan.state_reads)
-    progress = Progress(f"loading {plan.checkpoint.title}", total, ranks.is_first)
-
-    def read_into(source: Source, key: str, target: Piece) -> None:
-        source.read_into(key, target)
-        progress.advance(target.data.nbytes)
-
-    def read_state(saved: Source, key: str, target: Piece) -> None:
-        own = plan.own_state.get(key)
-        if own is not None and own.region == target.region:
-            read_into(own.source, key, Piece.whole(target.data))
-        else:
-            read_into(saved, key, target)
-
-    for copy in plan.copies:
-        read_into(copy.source, copy.key, copy.target)
-    for replacement in plan.replacements:
-        buffer = replacement.source.read(replacement.key).to(replacement.refs[0].tensor)
-        for ref in replacement.refs:
-            setattr(ref.module, ref.attribute, buffer)
-    if plan.optimizer is None or plan.checkpoint.optimizer_state is None:
-        return {}
-    return restore_state(plan.optimizer, functools.partial(read_state, plan.checkpoint.optimizer_state))
 
 
 def _mark_as_initialized(plan: LoadPlan) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.backends.libraries.torch_internals import is_dtensor, is_sharded_unlike
+from distgroups.backends.libraries.torch_internals import is_dtensor, is_sharded_unlike, local_tensor
 from distgroups.backends.optimizers.kinds import OptimizerKind
 from distgroups.backends.optimizers.suitability import steps_whole_tensor
 from distgroups.backends.optimizers.whole import EXTRA_FIELD, GROUP_FIELD, SHARED_FIELD
@@ -193,14 +193,15 @@ def _tensors(param: NamedParam, state: ParamState, saved_name: str) -> Iterator[
             )
 
 
-def restore_state(plan: StatePlan, read_into: Callable[[str, Piece], None]) -> dict[str, dict[str, Any]]:
-    """`read_into` fills a piece of the stored tensor with that key. Returns each parameter's fields, by its name."""
+def restore_state(plan: StatePlan, fill: Callable[[list[tuple[str, Piece]]], None]) -> dict[str, dict[str, Any]]:
+    """`fill` is given pieces of stored tensors, each with its key. Returns each parameter's fields, by its name."""
     for param_group, step in plan.group_steps:
         set_options(param_group, {"step": step})
     tensors_by_name = defaultdict(list)
     for tensor in plan.tensors:
         tensors_by_name[tensor.param.name].append(tensor)
-    fields_by_name = {}
+    restored = []
+    targets = []
     for sharing in plan.sharers:
         param = sharing[0]
         saved_states = (plan.states.get(one.name) for one in sharing)
@@ -208,12 +209,26 @@ def restore_state(plan: StatePlan, read_into: Callable[[str, Piece], None]) -> d
         fields = {}
         if saved is not None and param.for_state.keeps_state:
             fields = _allocate(param, saved)
-            for tensor in (tensor for one in sharing for tensor in tensors_by_name[one.name]):
-                read_into(tensor.key, piece_of(tensor.param, fields[tensor.field], tensor.described))
+            targets += _targets([tensor for one in sharing for tensor in tensors_by_name[one.name]], fields)
+        restored.append((param, saved, fields))
+    fill(targets)
+    for param, saved, fields in restored:
+        if saved is not None and fields:
             fields |= {field: _laid_out_as_saved(param, fields[field], one) for field, one in saved.fields.items()}
         _install(param, saved, fields)
-        fields_by_name[param.name] = fields
-    return fields_by_name
+    return {param.name: fields for param, _, fields in restored}
+
+
+def _targets(tensors: Sequence[StateTensor], fields: Mapping[str, Any]) -> list[tuple[str, Piece]]:
+    """A field that they do not fill is zeroed first, since ZeRO's also has padding and other parameters' state."""
+    pieces = [piece_of(tensor.param, fields[tensor.field], tensor.described) for tensor in tensors]
+    filled = Counter[str]()
+    for tensor, piece in zip(tensors, pieces, strict=True):
+        filled[tensor.field] += piece.data.numel()
+    for field, numel in filled.items():
+        if numel < local_tensor(fields[field]).numel():
+            fields[field].zero_()
+    return [(tensor.key, piece) for tensor, piece in zip(tensors, pieces, strict=True)]
 
 
 def _laid_out_as_saved(param: NamedParam, value: Any, described: StateField) -> Any:
@@ -248,7 +263,7 @@ def _group_values(saved: ParamState) -> dict[str, Any]:
 
 
 def _allocate(param: NamedParam, saved: ParamState) -> dict[str, Any]:
-    """Zeroed tensors, with the scalars in place."""
+    """Tensors that are yet to be filled, with the scalars in place."""
     stepped = param.for_state.stepped
     existing = param.state
     fields: dict[str, Any] = {}
@@ -262,11 +277,11 @@ def _allocate(param: NamedParam, saved: ParamState) -> dict[str, Any]:
             old = existing.get(field)
             dtype = _live_dtype(param, saved, described)
             if isinstance(old, torch.Tensor) and old.shape == tuple(shape) and _is_reusable(old, stepped, dtype):
-                fields[field] = old.zero_()  # in place: DeepSpeed keeps views of it
+                fields[field] = old  # in place: DeepSpeed keeps views of it
             elif isinstance(described, WholeField):
-                fields[field] = stepped.new_zeros(shape, dtype=dtype)
+                fields[field] = stepped.new_empty(shape, dtype=dtype)
             else:
-                fields[field] = torch.zeros_like(stepped, dtype=dtype)
+                fields[field] = torch.empty_like(stepped, dtype=dtype)
     return fields
 
 

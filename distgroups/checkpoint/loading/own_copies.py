@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from distgroups.base.text import name_list
@@ -22,15 +23,17 @@ def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
             plan, lost_copies=f"each of the {saved_count} ranks had its own {lost}, and now there are {ranks.size}"
         )
     own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
-    if not own:
-        return plan
+    return _with_own(plan, own, ranks) if own else plan
+
+
+def _with_own(plan: LoadPlan, own: Mapping[str, StoredValue], ranks: Ranks) -> LoadPlan:
     state, view, _ = plan.destination
     saved_names, targets = plan.saved_names, plan.destination.targets()
     stored_names = set(saved_names.values())
     keys_by_weight = defaultdict(list)  # by a saved name: that itself, and the keys of its optimizer state
     for key in own:
         keys_by_weight[key if key in stored_names else key.partition("/")[0]].append(key)
-    copies, replacements = list(plan.copies), list(plan.replacements)
+    copies, replacements = dict(plan.copies), list(plan.replacements)
     replaced = {replacement.key for replacement in replacements}
     own_state: dict[str, StoredValue] = {}
     unplaced = []
@@ -46,7 +49,8 @@ def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
         else:
             own_state |= {state_key: own[state_key] for state_key in keys_by_weight[key] if state_key != key}
             if stored is not None:
-                copies += [CopyItem(stored.source, key, Piece.whole(target.data)) for target in targets[name]]
+                for at, target in enumerate(targets[name]):
+                    copies[name, at] = CopyItem(stored.source, key, Piece.whole(target.data))
     if unplaced:
         plan = replace(
             plan, lost_copies=f"ranks had their own {name_list(unplaced)}, which are now wrapped in another way"

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from distgroups.backends import OptimizerParam, TensorRef
 from distgroups.backends.libraries import transformers_internals
 from distgroups.base.errors import CheckpointError
@@ -90,7 +92,8 @@ class LoadPlan:
     checkpoint: Checkpoint
     match: KeyMatch  # of the whole model
     weight_reads: list[ReadItem]
-    copies: list[CopyItem]  # in order. The state's tensors are not here, since they are yet to be allocated.
+    # By a weight's name and the number of its target. The state's tensors are yet to be allocated, and are not here.
+    copies: dict[tuple[str, int], CopyItem]
     replacements: list[BufferReplacement]
     values: ValuesPlan
     value_names: list[str]  # of the module values that are restored on any rank
@@ -102,6 +105,7 @@ class LoadPlan:
     group_updates: list[GroupUpdate] = field(default_factory=list)
     option_notes: list[str] = field(default_factory=list)
     own_state: dict[str, StoredValue] = field(default_factory=dict)  # this rank's own optimizer tensors, by key
+    in_memory: dict[StoredRegion, torch.Tensor] = field(default_factory=dict)  # what need not be read again
     lost_copies: str | None = None  # why ranks get the lowest rank's values in place of those that they had
 
     @property
@@ -158,7 +162,7 @@ def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool,
     for name, saved in values_plan.saved.items():
         for key in values.tensor_keys(saved.data):
             reads[key] = ReadItem(StoredRegion.whole(source, key), values_plan.replicas[name], digests.get(key), name)
-    copies = []
+    copies = {}
     targets = destination.targets()
     for name, keys in own.items():
         piece = state.weights[name].piece
@@ -166,7 +170,7 @@ def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool,
             stored = StoredRegion.whole(source, key) if name in replaced else StoredRegion(source, key, piece.region)
             reads[key] = ReadItem(stored, piece.replicas, digests.get(key), name)
         if name not in replaced:
-            copies += [CopyItem(source, keys[0], target) for target in targets[name]]
+            copies.update({(name, at): CopyItem(source, keys[0], target) for at, target in enumerate(targets[name])})
     return LoadPlan(
         destination=destination,
         checkpoint=checkpoint,
@@ -212,7 +216,7 @@ def with_optimizer(plan: LoadPlan, winner: Winner) -> LoadPlan:
         reads[tensor.key] = _state_read(
             plan, source, tensor.key, tensor.param.name, tensor.param.for_state, whole_shape
         )
-    master_copies = []
+    copies = dict(plan.copies)
     targets = plan.destination.targets()
     for param in params:
         if param.name not in state.states or not state.states[param.name].master:
@@ -222,11 +226,12 @@ def with_optimizer(plan: LoadPlan, winner: Winner) -> LoadPlan:
         # Whatever is stepped in more precision than the saved weights have takes the saved master copy instead.
         saved_dtype = plan.checkpoint.weights.specs[saved_names[param.name]].dtype
         if param.held.stepped.element_size() > saved_dtype.itemsize:
-            wider = [target for target in targets[param.name] if target.data.dtype != saved_dtype]
-            master_copies += [CopyItem(source, key, target) for target in wider]
+            for at, target in enumerate(targets[param.name]):
+                if target.data.dtype != saved_dtype:
+                    copies[param.name, at] = CopyItem(source, key, target)
     return replace(
         plan,
-        copies=plan.copies + master_copies,
+        copies=copies,
         optimizer=state,
         state_reads=list(reads.values()),
         group_updates=group_updates,

@@ -135,7 +135,12 @@ class Checkpoints:
         ranks.require_same([step, bool(strict), list(self._objects.models)])
         self._step_saved_since_training = None
         folder = resume_newest(
-            self._retention, ResumeOptions(step, strict, options), self._job, self._layout, self._objects, ranks
+            self._retention,
+            ResumeOptions(step, strict, options, self._snapshots.buffers),
+            self._job,
+            self._layout,
+            self._objects,
+            ranks,
         )
         if folder is None:
             return 0

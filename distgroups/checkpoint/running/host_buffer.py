@@ -1,10 +1,13 @@
-"""Host memory that one save after another is copied into."""
+"""Host memory that one save after another is copied into, and that a resume reads into."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import mmap
+import os
+import sys
 import weakref
 from collections.abc import Sequence
 
@@ -13,6 +16,8 @@ import torch
 from distgroups.base.errors import warn
 
 _ALIGNMENT = 64  # bytes
+_BUFFERS: weakref.WeakSet[HostBuffer] = weakref.WeakSet()
+_OF_PARENT: list[torch.Tensor] = []  # in a forked child, where other memory may come to have their addresses
 
 
 class HostBuffer:
@@ -22,19 +27,27 @@ class HostBuffer:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._unpin: weakref.finalize | None = None
         self._may_pin = True
-        self._specs: list[tuple[torch.Size, torch.dtype]] = []
+        self._specs: list[tuple[Sequence[int], torch.dtype]] = []
         self._views: list[torch.Tensor] = []
+        _BUFFERS.add(self)
 
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Contiguous copies, which are valid until the next call. The tensors must be detached."""
-        specs = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        if specs != self._specs:
-            self._arrange(tensors)
-            self._specs = specs
-        for view, tensor in zip(self._views, tensors, strict=True):
+        cards = {tensor.device for tensor in tensors if tensor.is_cuda}
+        views = self.allocate([(tensor.shape, tensor.dtype) for tensor in tensors], next(iter(cards), None))
+        for view, tensor in zip(views, tensors, strict=True):
             view.copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        for card in cards:
+            torch.cuda.current_stream(card).synchronize()
+        return views
+
+    def allocate(
+        self, specs: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device | None
+    ) -> list[torch.Tensor]:
+        """Tensors of these shapes and dtypes, which are valid until the next call. `device` is where they travel."""
+        if specs != self._specs:
+            self._arrange(specs, device if device is not None and device.type == "cuda" else None)
+            self._specs = list(specs)
         return self._views
 
     def release(self) -> None:
@@ -44,25 +57,30 @@ class HostBuffer:
         self._specs, self._views = [], []
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def leave_to_parent(self) -> None:
+        """In a forked child, which lacks the memory, and must neither touch nor free it."""
+        _OF_PARENT.append(self._memory)
+        if self._unpin is not None:
+            self._unpin.detach()
+        self.release()
+
     @torch.inference_mode(False)  # or a later save outside that mode could not write to the views
-    def _arrange(self, tensors: Sequence[torch.Tensor]) -> None:
-        sizes = (tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)
-        *starts, size = itertools.accumulate(sizes, initial=0)
-        card = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        if size and card is not None and self._may_pin and (self._unpin is None or size > self._memory.numel()):
+    def _arrange(self, specs: Sequence[tuple[Sequence[int], torch.dtype]], card: torch.device | None) -> None:
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
+        *starts, size = itertools.accumulate((nbytes + -nbytes % _ALIGNMENT for nbytes in sizes), initial=0)
+        if size > self._memory.numel():
             self.release()  # first, so that there are never two
-            self._allocate_pinned(size, card)
-        elif size > self._memory.numel():
-            self.release()
-            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self._memory = _map(size)
+        if size and card is not None and self._may_pin and self._unpin is None:
+            self._pin(card)
         self._views = [
-            self._memory.narrow(0, start, tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-            for start, tensor in zip(starts, tensors, strict=True)
+            self._memory.narrow(0, start, nbytes).view(dtype).view(shape)
+            for start, nbytes, (shape, dtype) in zip(starts, sizes, specs, strict=True)
         ]
 
-    def _allocate_pinned(self, size: int, card: torch.device) -> None:
-        """`pin_memory=True` would round up to a power of two. CUDA pins whole pages, so these are shared with none."""
-        self._memory = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    def _pin(self, card: torch.device) -> None:
+        """`pin_memory=True` would round up to a power of two."""
+        size = self._memory.numel()
         portable = 1
         with torch.cuda.device(card):  # or every rank that never called `set_device` would take memory on card 0
             status = int(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), size, portable))
@@ -79,6 +97,24 @@ class HostBuffer:
         )
 
 
+def _map(size: int) -> torch.Tensor:
+    """Pages that are shared with nothing else, since CUDA pins whole ones."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        memory.madvise(mmap.MADV_DONTFORK)  # or each of a loader's workers would get a copy of what is pinned
+        with contextlib.suppress(OSError):  # a kernel may have none
+            memory.madvise(mmap.MADV_HUGEPAGE)  # these fill several times as fast when they are new
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _leave_all_to_parent() -> None:
+    for buffer in _BUFFERS:
+        buffer.leave_to_parent()
+
+
 def _unpin(memory: torch.Tensor, card: torch.device) -> None:
     with torch.cuda.device(card):  # the garbage collector may call this in any thread
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+
+
+os.register_at_fork(after_in_child=_leave_all_to_parent)

@@ -14,6 +14,7 @@ from distgroups.checkpoint.format.run_manifest import SHARDED
 from distgroups.checkpoint.split.agreement import owned
 from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.objects import Kept, RunObjects, pieces_of, sharded_tensors
+from distgroups.checkpoint.stored.blocks import fill_blocks
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
 from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.rank_files import RankFiles
@@ -25,7 +26,7 @@ from distgroups.sharding.pieces import Piece
 
 class _Stored(NamedTuple):
     value: Any  # encoded
-    file: Source
+    tensors: dict[str, torch.Tensor]  # those that it refers to, but for DTensors
     on_device: list[str]
 
 
@@ -80,11 +81,12 @@ class OwnState:
             self._take(files.own_file(files.first_file_here()), alike)
 
     def _take(self, own: OwnFile, names: set[str]) -> None:
-        for name, value in own.record.objects.items():
-            if name in names:
-                values.require_classes(value)
-                own.check(key for key in values.tensor_keys(value) if key in own.record.digests)
-                self._stored[name] = _Stored(value, own.source, own.record.on_device)
+        taken = {name: value for name, value in own.record.objects.items() if name in names}
+        values.require_classes(list(taken.values()))
+        keys = {name: [key for key in values.tensor_keys(taken[name]) if not key.startswith(SHARDED)] for name in taken}
+        tensors = own.load([key for its_keys in keys.values() for key in its_keys])
+        for name, value in taken.items():
+            self._stored[name] = _Stored(value, {key: tensors[key] for key in keys[name]}, own.record.on_device)
 
     def _place_sharded(self, name: str) -> dict[str, Piece]:
         """The object's present state says how each of its DTensors is to be sharded now."""
@@ -106,11 +108,11 @@ class OwnState:
     def _give(self, name: str, kept: Kept) -> None:
         stored = self._stored[name]
         tensors = {key: torch.empty_like(tensor.detach()) for key, tensor in self._sharded.get(name, {}).items()}
-        for key, piece in pieces_of(tensors).items():
-            self._stored_whole.read_into(key, piece)
+        pieces = pieces_of(tensors)
+        fill_blocks(block for key in pieces for block in self._stored_whole.tensors[key].blocks(pieces[key]))
         on_device = set(stored.on_device)
-        for key in set(values.tensor_keys(stored.value)) - tensors.keys():
-            tensors[key] = stored.file.read(key).to(self._objects.device if key in on_device else None)
+        for key, tensor in stored.tensors.items():
+            tensors[key] = tensor.to(self._objects.device if key in on_device else None)
         state = values.decode(stored.value, tensors.__getitem__)
         try:
             kept.target.load_state_dict(state)

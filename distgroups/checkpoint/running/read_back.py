@@ -38,7 +38,7 @@ def read_back(folder: StepFolder, ranks: Ranks) -> None:
                     for at, saved in enumerate(manifest.files[number].regions):
                         keys = [manifest.tensors[one].key for one in manifest.tensors_in(saved.tensor_set)]
                         found = stored_checksums([StoredRegion(whole, key, saved.region) for key in keys], LATEST)
-                        checksums.append([number, at, base64.b64encode(np.array(found, dtype="<u8")).decode()])
+                        checksums.append([number, at, base64.b64encode(np.array(found, dtype="<u8").data).decode()])
     ranks.reduce(checksums, functools.partial(_require_sums, folder))
 
 

@@ -12,6 +12,7 @@ from distgroups.checkpoint.format import run_manifest, values
 from distgroups.checkpoint.loading.group_options import Winner
 from distgroups.checkpoint.loading.load import apply_load, check_load
 from distgroups.checkpoint.loading.plan import LoadPlan
+from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.running.other_checkpoints import refuse_other_checkpoints
 from distgroups.checkpoint.running.own_state import OwnState
 from distgroups.checkpoint.running.read_back import read_back
@@ -33,6 +34,7 @@ class ResumeOptions(NamedTuple):
     step: int | None = None  # if it is given, no other will do
     strict: bool = True
     options: Winner = "auto"
+    buffers: Mapping[str, HostBuffer] = {}  # by the prefix of each model, memory that its tensors may be read into
 
 
 def resume_newest(
@@ -84,7 +86,7 @@ def _newest_to_pass(
         if name is None:
             _require_nothing_to_resume(root, step, passed_over, ranks)
             return None
-        folder = StepFolder.in_run(root, name)
+        folder = proposed or StepFolder.in_run(root, name)
         try:
             checked = check(folder)
         except DamagedCheckpointError as error:
@@ -146,13 +148,17 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         """By the prefix of each model's keys."""
         files = self._files
 
-        def check(its_job: Job, checkpoint: Checkpoint) -> LoadPlan:
-            return check_load(its_job, checkpoint, layout, self._ranks, wanted.strict, wanted.options)
+        def check(prefix: str, its_job: Job, checkpoint: Checkpoint) -> LoadPlan:
+            allocate = wanted.buffers[prefix].allocate if prefix in wanted.buffers else None
+            return check_load(
+                its_job, checkpoint, layout, self._ranks, wanted.strict, wanted.options, allocate=allocate
+            )
 
-        plans = {run_manifest.WEIGHTS: check(job, Checkpoint.of_run(files))}
+        plans = {run_manifest.WEIGHTS: check(run_manifest.WEIGHTS, job, Checkpoint.of_run(files))}
         for name, other in self._objects.models.items():
             if name in files.manifest.other_models:
-                plans[run_manifest.model_prefix(name)] = check(other, Checkpoint.of_run(files, name))
+                prefix = run_manifest.model_prefix(name)
+                plans[prefix] = check(prefix, other, Checkpoint.of_run(files, name))
         return plans
 
     def _unclaimed_objects(self) -> list[str]:

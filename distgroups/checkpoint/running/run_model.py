@@ -9,6 +9,7 @@ from distgroups.checkpoint.format.run_manifest import OPTIMIZER
 from distgroups.checkpoint.format.tensor_files import require_known_dtypes
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.running.drift import Drift, Sample, compare_samples, take_sample
+from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.running.placing import fetch_first_ranks, needs_fetching, place_pieces
 from distgroups.checkpoint.split.agreement import Agreement, WholeState, agree
 from distgroups.checkpoint.split.replicas import compare_replicas, find_replicated
@@ -33,6 +34,7 @@ class RunModel:
         self.job = job
         self.drift: Drift | None = None  # as the samples showed it when the replicas were last compared whole
         self.prefix = prefix  # of its weights' keys
+        self.buffer = HostBuffer()  # for its pieces
         self._layout = layout
         self._trainable_only = trainable_only
         self._agreement: Agreement | None = None

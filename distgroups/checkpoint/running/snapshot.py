@@ -62,11 +62,16 @@ class Snapshots:
         for prefix, name in self._model_names.items():
             self._models[prefix] = RunModel(objects.models[name], prefix, layout, trainable_only=False)
         self._disk: Disk | None = None
-        # Apart, so that the large one stays when an object's state grows.
-        self._piece_buffer, self._copy_buffer, self._object_buffer = HostBuffer(), HostBuffer(), HostBuffer()
+        # Apart from the models', so that those stay when an object's state grows.
+        self._sharded_buffer, self._copy_buffer, self._object_buffer = HostBuffer(), HostBuffer(), HostBuffer()
+
+    @property
+    def buffers(self) -> dict[str, HostBuffer]:
+        """By the prefix of each model, the memory for its pieces. It is free while no snapshot is being written."""
+        return {prefix: model.buffer for prefix, model in self._models.items()}
 
     def release(self) -> None:
-        for buffer in (self._piece_buffer, self._copy_buffer, self._object_buffer):
+        for buffer in (*self.buffers.values(), self._sharded_buffer, self._copy_buffer, self._object_buffer):
             buffer.release()
 
     @gc_paused()
@@ -113,24 +118,29 @@ class Snapshots:
         models = {}
         copies: dict[str, OwnValue] = {}
         of_objects = pieces_of(sharded)
-        pieces = {key: of_objects[key] for key in place_pieces(of_objects, (), disk, ranks)}
+        written = place_pieces(of_objects, (), disk, ranks)
+        pieces = _pieces_in(self._sharded_buffer, {key: of_objects[key] for key in written})
         for prefix, model in self._models.items():
             whole = wholes[prefix]
             models[prefix] = ModelRecords(whole.agreement, whole.inventory.records, model.own_keys)
-            pieces |= model.pieces(whole, fetched.get(prefix, {}), disk, ranks)
+            pieces |= _pieces_in(model.buffer, model.pieces(whole, fetched.get(prefix, {}), disk, ranks))
             copies |= own_copies(whole, prefix, whole_buffers(whole) + model.own_keys, ranks)
-        on_host = zip(pieces.items(), self._piece_buffer.copy([one.data for one in pieces.values()]), strict=True)
         return RankPart(
             models=models,
-            pieces={key: Piece(piece.region, data, piece.replicas) for (key, piece), data in on_host},
-            copies=_copied_to(self._copy_buffer, copies),
-            objects=_copied_to(self._object_buffer, objects),
+            pieces=pieces,
+            copies=_values_in(self._copy_buffer, copies),
+            objects=_values_in(self._object_buffer, objects),
             sharded={key: TensorSpec.of(tensor) for key, tensor in sharded.items()},
             configs=config_files(wholes[WEIGHTS]) if ranks.rank == disk.first_rank else {},
         )
 
 
-def _copied_to(buffer: HostBuffer, values: Mapping[str, OwnValue]) -> dict[str, OwnValue]:
+def _pieces_in(buffer: HostBuffer, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+    on_host = zip(pieces.items(), buffer.copy([piece.data for piece in pieces.values()]), strict=True)
+    return {key: Piece(piece.region, data, piece.replicas) for (key, piece), data in on_host}
+
+
+def _values_in(buffer: HostBuffer, values: Mapping[str, OwnValue]) -> dict[str, OwnValue]:
     live = {key: tensor for value in values.values() for key, tensor in value.tensors.items()}
     on_host = dict(zip(live, buffer.copy(list(live.values())), strict=True))
     return {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import io
-import mmap
 import os
 import resource
 from pathlib import Path
@@ -12,33 +11,26 @@ from pathlib import Path
 from distgroups.checkpoint.storage.interface import ShortFileError, StoredFile
 from distgroups.ranks.heartbeat import beat
 
-_MIN_MAPPED_BYTES = 256 << 10
 _READ_BYTES = 64 << 20
 
 
 class LocalFile(StoredFile):
-    """It stays readable, and the same, if a later save replaces it."""
+    """It stays readable, and the same, if a later save replaces it.
+
+    It is never mapped: if another node truncated or deleted it, the next look at it would end the process.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = _open_with_room(path)
         self.size = os.fstat(self._file.fileno()).st_size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._file.seek(offset)
         while buffer:
-            count = self._file.readinto(buffer[:_READ_BYTES])
+            count = os.preadv(self._file.fileno(), [buffer[:_READ_BYTES]], offset)
             if not count:
                 raise ShortFileError
-            buffer = buffer[count:]
+            buffer, offset = buffer[count:], offset + count
             beat()
-
-    def view(self, offset: int, length: int) -> memoryview:
-        """A large range is mapped, for as long as the view is kept. That is three times as fast as copying it."""
-        if length < _MIN_MAPPED_BYTES:
-            return super().view(offset, length)
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        mapped = mmap.mmap(self._file.fileno(), lead + length, access=mmap.ACCESS_COPY, offset=offset - lead)
-        return memoryview(mapped)[lead:]
 
     def close(self) -> None:
         self._file.close()

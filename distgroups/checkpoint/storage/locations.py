@@ -25,6 +25,11 @@ class FileLocation(NamedTuple):
     def path(self) -> str:
         return self.storage.path(self.name)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is on a disk or a mounted file system, where the kernel reads ahead."""
+        return isinstance(self.storage, LocalStorage)
+
 
 def storage_at(folder: Location) -> Storage:
     text = _as_text(folder).removeprefix("file://")

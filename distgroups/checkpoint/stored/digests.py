@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,8 @@ from distgroups.base.text import name_list
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.stored.streaming import stream
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import Algorithm
 from distgroups.sharding.pieces import AnyRegion, Piece, Region, dtype_name
 
@@ -22,6 +26,10 @@ class StoredRegion(NamedTuple):
     @classmethod
     def whole(cls, source: Source, key: str) -> StoredRegion:
         return cls(source, key, Region.whole(source.specs[key].shape))
+
+    @property
+    def tensor(self) -> StoredTensor:
+        return self.source.tensors[self.key]
 
     @property
     def spec(self) -> TensorSpec:
@@ -44,12 +52,17 @@ def stored_digests(
 def stored_checksums(
     regions: Sequence[StoredRegion], algorithm: Algorithm, progress: Progress | None = None
 ) -> list[int]:
-    def blocks(stored: StoredRegion) -> Iterator[Piece]:
-        yield from stored.source.stream(stored.key, stored.region)
-        if progress is not None:
-            progress.advance(stored.nbytes)
+    not_empty = [number for number, stored in enumerate(regions) if stored.region.numel]
 
-    return algorithm.checksums_in_blocks(map(blocks, regions))
+    def blocks_by_region() -> Iterator[Iterator[Piece]]:
+        blocks = stream((stored.tensor, stored.region) for stored in regions)
+        for number, its_blocks in itertools.groupby(blocks, key=operator.itemgetter(0)):
+            yield (block for _, block in its_blocks)
+            if progress is not None:
+                progress.advance(regions[number].nbytes)
+
+    checksums = dict(zip(not_empty, algorithm.checksums_in_blocks(blocks_by_region()), strict=True))
+    return [checksums.get(number, 0) for number in range(len(regions))]
 
 
 def digest_of(checksum: int, spec: TensorSpec, algorithm: Algorithm) -> str:

@@ -11,7 +11,6 @@ import torch
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.checkpoint.storage.interface import ShortFileError, StoredFile
 from distgroups.checkpoint.storage.locations import FileLocation
-from distgroups.ranks.heartbeat import beat
 from distgroups.sharding.pieces import host_memory
 
 
@@ -24,25 +23,34 @@ class File:
     """Unless the caller holds it open, each read opens it, since another tool's checkpoint can have thousands."""
 
     def __init__(self, location: FileLocation, opened: StoredFile | None = None) -> None:
-        self._location = location
+        self.location = location
         self._opened = opened
 
+    def view(self, start: int, end: int) -> memoryview:
+        with reading(self.location, self._opened) as file:
+            return file.view(start, end - start)
+
     def elements(self, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        with self._open() as file:
-            content = torch.frombuffer(file.view(start, count * dtype.itemsize), dtype=torch.uint8)
-        beat()
-        if content.data_ptr() % dtype.itemsize:  # no format promises alignment
-            content = content.clone()
-        return content.view(dtype)
+        content = self.view(start, start + count * dtype.itemsize)
+        self.require_sound(start, content)
+        return elements_in(content, dtype)
 
     def fill(self, start: int, data: torch.Tensor) -> None:
         """Read straight into contiguous host memory."""
-        with self._open() as file:
-            file.read_into(start, host_memory(data))
+        content = host_memory(data)
+        with reading(self.location, self._opened) as file:
+            file.read_into(start, content)
         torch.autograd.graph.increment_version(data)  # as any write in place does
+        self.require_sound(start, content)
 
-    def _open(self) -> contextlib.AbstractContextManager[StoredFile]:
-        return reading(self._location, self._opened)
+    def require_sound(self, start: int, content: memoryview) -> None:
+        """For a format that has checksums of its own. `content` has just been read from `start`."""
+
+
+def elements_in(content: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    as_bytes = torch.frombuffer(content, dtype=torch.uint8)
+    is_aligned = as_bytes.data_ptr() % dtype.itemsize == 0  # which no format promises
+    return (as_bytes if is_aligned else as_bytes.clone()).view(dtype)
 
 
 class Memory(NamedTuple):

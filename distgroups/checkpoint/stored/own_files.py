@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
+
+import torch
 
 from distgroups.base.errors import DamagedCheckpointError
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.blocks import fill_blocks
 from distgroups.checkpoint.stored.digests import require_digests, stored_digests
 from distgroups.checkpoint.stored.source import Source, TensorFile
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import AnyRegion, Region, region_from_lists
+from distgroups.sharding.pieces import AnyRegion, Piece, Region, region_from_lists
 
 
 class StoredValue(NamedTuple):
@@ -44,6 +48,15 @@ class OwnFile(NamedTuple):
         saved = {key: self.record.digests.get(key, "") for key in keys}
         found = stored_digests(self.source, [key for key in saved if key in self.source.specs], LATEST)
         require_digests(found, saved, self.source.title)
+
+    def load(self, keys: Collection[str]) -> dict[str, torch.Tensor]:
+        """Read these tensors together, and hold them to their digests."""
+        specs = {key: self.source.specs[key] for key in keys if key in self.source.specs}
+        tensors = {key: torch.empty(shape, dtype=dtype, device="cpu") for key, (shape, dtype) in specs.items()}
+        fill_blocks(block for key in specs for block in self.source.tensors[key].blocks(Piece.whole(tensors[key])))
+        in_memory = Source(self.source.title, {key: StoredTensor.in_memory(tensor) for key, tensor in tensors.items()})
+        self._replace(source=in_memory).check(keys)
+        return tensors
 
     def copies(self, prefix: str) -> dict[str, StoredValue]:
         """Those of one model, by name. They have been checked."""

@@ -16,10 +16,11 @@ from distgroups.checkpoint.format.run_manifest import MANIFEST, SavedTensor, ran
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.blocks import Extent
 from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.steps import StepFolder
-from distgroups.checkpoint.stored.tensors import Extent, StoredTensor
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import AnyRegion, Region, Shape
 from distgroups.sharding.tiles import Cut
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -96,9 +96,6 @@ class Source:
                 )
             tensors[name] = StoredTensor.made_of(tiling, self.tensors)
         return Source(self.title, tensors, self.is_in_memory)
-
-    def stream(self, key: str, region: Region) -> Iterator[Piece]:
-        return self.tensors[key].stream(region)
 
     def read_into(self, key: str, target: Piece) -> None:
         self.tensors[key].read_into(target)

@@ -8,47 +8,19 @@ one for each tensor that is stacked or joined.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
 from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.checkpoint.format.tensor_files import TensorSpec
-from distgroups.checkpoint.stored.files import File, Holder, Memory
+from distgroups.checkpoint.stored.blocks import Block, Extent, fill_blocks
+from distgroups.checkpoint.stored.files import Holder, Memory
 from distgroups.sharding.pieces import AnyRegion, BoxPiece, Piece, Region, Shape
 from distgroups.sharding.tiles import Cut, Tiling, boxes_of_run
 
 BLOCK_BYTES = 8 << 20  # the most that is looked at in one go
-
-
-class Extent(NamedTuple):
-    """Where the elements of a box lie."""
-
-    holder: Holder
-    start: int  # the first element's byte
-    dtype: torch.dtype
-    strides: Shape
-
-    def at(self, offsets: Shape) -> Extent:
-        """That of a box which begins at these offsets inside this one."""
-        skipped = sum(map(operator.mul, offsets, self.strides))
-        return Extent(self.holder, self.start + skipped * self.dtype.itemsize, self.dtype, self.strides)
-
-    def span(self, sizes: Shape) -> int:
-        """How many elements lie from the first to the last of a box that is not empty, both included."""
-        return 1 + sum(map(operator.mul, sizes, self.strides)) - sum(self.strides)
-
-    def is_one_run(self, sizes: Shape) -> bool:
-        """Whether a box lies in row-major order, without gaps."""
-        length = 1
-        for size, stride in zip(sizes[::-1], self.strides[::-1], strict=True):
-            if size > 1 and stride != length:
-                return False
-            length *= size
-        return True
 
 
 def _has_gap() -> CheckpointError:
@@ -101,32 +73,31 @@ class StoredTensor:
         self.read_into(Piece(region, data))
         return data
 
-    def stream(self, region: AnyRegion | None = None) -> Iterator[BoxPiece]:
-        """A region, or else the whole tensor, a block at a time and in order. Its memory must not be written to."""
-        region = region or Region.whole(self.spec.shape)
-        for block in region.blocks(BLOCK_BYTES // self.spec.dtype.itemsize):
-            if self._run is None:
-                yield BoxPiece(block, self.read(block))
-            else:
-                yield BoxPiece(block, self._values(self.extent_of(block), block.sizes))
-
     def read_into(self, target: Piece) -> None:
         """Fill a piece with its region, cast to the piece's dtype and device."""
-        for box in target.boxes():
-            self._read_box(box)
+        fill_blocks(self.blocks(target))
 
-    def _read_box(self, target: BoxPiece) -> None:
-        region, data = target.region, target.data
-        if region.numel == 0:
-            return
-        if self._run is not None:
-            self._copy(self.extent_of(region), data)
-        elif self.cut.frames <= {region.frame}:
-            self._fill([target], region.numel)
-        elif region.is_one_run and data.is_contiguous():
-            self._fill([box for frame in self.cut.frames for box in boxes_of_run(target, frame)], region.numel)
-        else:  # boxes of different frames meet in ranges of the flattened tensor
-            self._copy(self.extent_of(region), data)
+    def blocks(self, target: Piece) -> Iterator[Block]:
+        """What `read_into` takes, so that the blocks of many tensors can be filled together."""
+        for box in target.boxes():
+            region, data = box.region, box.data
+            if region.numel == 0:
+                continue
+            if self._run is None and self.cut.frames <= {region.frame}:
+                yield from self._from_tiles([box], region.numel)
+            elif self._run is None and region.is_one_run and data.is_contiguous():
+                parts = [part for frame in self.cut.frames for part in boxes_of_run(box, frame)]
+                yield from self._from_tiles(parts, region.numel)
+            else:  # it is one run, or boxes of different frames meet in ranges of the flattened tensor
+                yield from self._halved(self.extent_of(region), data)
+
+    def in_place(self, region: Region) -> torch.Tensor | None:
+        """A region where it is, if that is in memory. It must not be written to."""
+        if self._run is None or not isinstance(self._run.holder, Memory):
+            return None
+        extent = self.extent_of(region)
+        elements = extent.holder.elements(extent.start, extent.span(region.sizes), extent.dtype)
+        return elements.as_strided(region.sizes, extent.strides).to(self.spec.dtype)
 
     def extent_of(self, region: Region) -> Extent:
         """In the file if the whole is one run there, and otherwise in this tensor's `elements`."""
@@ -145,42 +116,31 @@ class StoredTensor:
         extent = self.locate(0)
         return extent if extent.is_one_run(self.cut.regions[0].sizes) else None
 
-    def _values(self, extent: Extent, sizes: Shape) -> torch.Tensor:
-        """A box of several runs is read with the gaps between them."""
-        box = extent.holder.elements(extent.start, extent.span(sizes), extent.dtype).as_strided(sizes, extent.strides)
-        return box if extent.dtype == self.spec.dtype else box.to(self.spec.dtype)
-
-    def _fill(self, boxes: list[BoxPiece], numel: int) -> None:
+    def _from_tiles(self, boxes: list[BoxPiece], numel: int) -> Iterator[Block]:
         """Each box takes what the tiles of its frame have of it."""
         filled = 0
         for box in boxes:
             for number, overlap in self.cut.overlaps(box.region):
                 corner = self.cut.regions[number].offsets
                 offsets = tuple(offset - first for offset, first in zip(overlap.offsets, corner, strict=True))
-                self._copy(self.locate(number).at(offsets), box.part(overlap).data)
+                yield from self._halved(self.locate(number).at(offsets), box.part(overlap).data)
                 filled += overlap.numel
         if filled < numel:
             raise self.gap_error()
 
-    def _copy(self, extent: Extent, data: torch.Tensor) -> None:
+    def _halved(self, extent: Extent, data: torch.Tensor) -> Iterator[Block]:
+        """Until each span is a block. For a transposed matrix that means halving the columns."""
         sizes = tuple(data.shape)
-        is_uncast = extent.dtype == self.spec.dtype == data.dtype
-        if isinstance(extent.holder, File) and is_uncast and extent.is_one_run(sizes) and _is_plain_memory(data):
-            extent.holder.fill(extent.start, data)
-        elif extent.span(sizes) <= BLOCK_BYTES // extent.dtype.itemsize:
-            data.copy_(self._values(extent, sizes))
-        else:  # halve the span, which for a transposed matrix means halving the columns
-            widest = max(range(len(sizes)), key=lambda dim: (sizes[dim] - 1) * extent.strides[dim])
-            half = sizes[widest] // 2
-            second = tuple(half if dim == widest else 0 for dim in range(len(sizes)))
-            self._copy(extent, data.narrow(widest, 0, half))
-            self._copy(extent.at(second), data.narrow(widest, half, sizes[widest] - half))
+        if extent.span(sizes) <= BLOCK_BYTES // extent.dtype.itemsize:
+            yield Block(extent, self.spec.dtype, data)
+            return
+        widest = max(range(len(sizes)), key=lambda dim: (sizes[dim] - 1) * extent.strides[dim])
+        half = sizes[widest] // 2
+        second = tuple(half if dim == widest else 0 for dim in range(len(sizes)))
+        yield from self._halved(extent, data.narrow(widest, 0, half))
+        yield from self._halved(extent.at(second), data.narrow(widest, half, sizes[widest] - half))
 
 
 @functools.lru_cache(maxsize=1024)
 def _row_major(shape: Shape) -> Shape:
     return Region.whole(shape).strides
-
-
-def _is_plain_memory(data: torch.Tensor) -> bool:
-    return type(data) is torch.Tensor and data.is_cpu and data.is_contiguous() and not data.is_conj()
