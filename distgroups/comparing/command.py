@@ -24,7 +24,6 @@ from distgroups.comparing.record import Record
 from distgroups.comparing.runs import Comparison, not_compared
 from distgroups.comparing.settings import (
     CannotCompareError,
-    RunSettings,
 )
 from distgroups.reporting.files import ReportFiles, checked_paths
 from distgroups.reporting.outcome import Ending, Outcome
@@ -65,7 +64,7 @@ def run_comparison(request: Request) -> int:
     _say(_plan(request, other, steps))
     try:
         with files.folder_beside(".distgroups-compare-") as folder:
-            launches = _Launches(request.command, other, _say)
+            launches = CommandLaunches(request.command, other, _say)
             comparison = Comparison(launches, Path(folder), steps, request.ignored)
             try:
                 verdict = _compare(request, comparison, kept)
@@ -77,17 +76,7 @@ def run_comparison(request: Request) -> int:
         raise
     findings = (replace(one, line=one.line and shown(one.line)) for one in verdict.report.findings)
     _say(f"\ndistgroups compare: summary\n\n{replace(verdict, report=Report(tuple(findings), verdict.report.skipped))}")
-    return finish(completed(begun, verdict, comparison.job_record, launches.job_status, steps), files)
-
-
-class _Launches(CommandLaunches):
-    job_status: int | None = None  # of the first run of the user's command
-
-    def job(self, settings: RunSettings) -> int:
-        status = super().job(settings)
-        if self.job_status is None:
-            self.job_status = status
-        return status
+    return finish(completed(begun, verdict, comparison.job_record, comparison.job_status, steps), files)
 
 
 def _compare(request: Request, comparison: Comparison, kept: Record | None) -> Verdict:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -23,6 +24,7 @@ OWN_COMMAND = re.compile(r"`(distgroups [a-z -]+)`")  # as our own sentences men
 
 _MOST_CHARACTERS = 3000  # of a command or a message
 _SHOWN_DISTANCES = 6
+_CODES_IN_TITLE = 2
 _ENDINGS = {
     Ending.RUNNING: "The job had not ended when this was written.",
     Ending.FINISHED: "The job finished.",
@@ -57,16 +59,20 @@ def verdict(outcome: Outcome) -> Verdict:
     warnings = len(outcome.report.findings) - errors
     counts = [text.counted(count, noun) for count, noun in ((errors, "error"), (warnings, "warning")) if count]
     found = " and ".join(counts) or "No findings"
+    if 0 < len(outcome.report.findings) <= _CODES_IN_TITLE:
+        found += f": {', '.join(dict.fromkeys(finding.code for finding in outcome.report.findings))}"
     detail = _ENDINGS[outcome.ending]
     if outcome.report.ok and not outcome.passes:
         detail += " With --strict, a warning fails."
     tone: Tone = "error" if not outcome.passes else "warning" if warnings else "fine"
     if outcome.ending is Ending.FAILED:
-        return Verdict("error", "The job failed", f"{found}.")
+        return Verdict(
+            "error", "The job failed", f"{found}. It is known to have taken {text.counted(outcome.steps, 'step')}."
+        )
     if outcome.ending is Ending.RUNNING and outcome.steps == 0:
         return Verdict("open", "No result yet", detail)
     if outcome.ending in (Ending.RUNNING, Ending.INTERRUPTED):
-        return Verdict("open" if tone == "fine" else tone, f"{found} so far", detail)
+        return Verdict("open" if tone == "fine" else tone, f"So far, {found.lower()}", detail)
     if outcome.tool == "compare" and outcome.reference is None and not counts:
         return Verdict("open", "Recorded, and not compared", detail)
     return Verdict(tone, found, detail)
@@ -145,11 +151,15 @@ def headline(optimizer: OptimizerStatus) -> str:
 
 def group_row(group: GroupStatus) -> list[str]:
     """Under `GROUP_COLUMNS`."""
-    lr = text.format_value(group.lr)
+    lr = _rate(group.lr)
     if group.initial_lr not in (None, group.lr):
-        lr += f" of {text.format_value(group.initial_lr)}"
+        lr += f" of {_rate(group.initial_lr)}"
     sizes = [str(group.tensors), text.format_count(group.elements)]
     return [group.title, *sizes, lr, text.format_value(group.weight_decay), group.example]
+
+
+def _rate(lr: float | None) -> str:
+    return "None" if lr is None else f"{lr:.3g}"
 
 
 def furthest(outcome: Outcome) -> list[Distance]:
@@ -169,7 +179,7 @@ def share(number: float | None) -> str:
 
 def short(number: float) -> str:
     """Write 0.00003 as ``3e-5``."""
-    if number == 0 or 0.001 <= abs(number) < 1000:
+    if number == 0 or not math.isfinite(number) or 0.001 <= abs(number) < 1000:
         return f"{number:.3g}"
     mantissa, exponent = f"{number:.1e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"

@@ -44,7 +44,7 @@ class _OpenStep(NamedTuple):
     """What a look has measured, until the step is taken."""
 
     number: int
-    peers: frozenset[int]
+    holders: frozenset[int]  # the ranks whose sums are needed
     groups: list[_GroupNorms]
     group_of: dict[str, int]  # an index, by name
     sample: WeightSample
@@ -128,11 +128,13 @@ class Curves:
 
     def _add_up(self, key: str, step: _OpenStep) -> None:
         message = {"key": key, "step": step.number, "groups": _with_updates(step)}
-        if len(step.peers) == 1:
+        if len(step.holders) == 1:
             self._keep(_total([message]))
             return
-        name = f"{self._name}/curves/{key}/{replicas_key(step.peers)}/{step.number}"
-        self._board.post(name, sorted(step.peers), message, {}, lambda messages, fetch: _total(list(messages.values())))
+        name = f"{self._name}/curves/{key}/{replicas_key(step.holders)}/{step.number}"
+        self._board.post(
+            name, sorted(step.holders), message, {}, lambda messages, fetch: _total(list(messages.values()))
+        )
         waits = key in self._series and self._waits_for_others
         for reply in self._board.collect(_PATIENCE if waits else 0.0):
             self._keep(reply)
@@ -173,7 +175,15 @@ def _measure(job: Job, clips: ClipLog) -> _OpenStep:
         lr = host_number(optimizer.options(index).get("lr"))
         groups.append(_GroupNorms(optimizer.group_title(index), lr, norms.get(index, 0.0), 0.0, 0.0))
     group_of = {name: look.trained[name].held.group_index for name in readers}
-    return _OpenStep(look.history.step, look.peers.ranks, groups, group_of, WeightSample(readers, _MOST_SAMPLED))
+    holders = frozenset({this_rank()}) if _holds_all(job) and not local_names else look.peers.ranks
+    return _OpenStep(look.history.step, holders, groups, group_of, WeightSample(readers, _MOST_SAMPLED))
+
+
+def _holds_all(job: Job) -> bool:
+    """As each rank does under DDP."""
+    look = job.training
+    trainable = {name for name, held in job.named_params(look.optimizer) if held.param.requires_grad}
+    return look.trained.keys() == trainable and all(one.stepped.region.is_whole for one in look.trained.values())
 
 
 def _with_updates(step: _OpenStep) -> list[_GroupNorms]:

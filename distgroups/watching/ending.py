@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import traceback
@@ -23,6 +24,7 @@ class Crash:
     error: str  # its class, and the beginning of its message
     line: Line | None
     is_interrupt: bool
+    rank: int | None  # as the launcher has it. Before its first step a watcher knows no other.
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,26 @@ def crash_of(exception: BaseException | None) -> Crash | None:
     said = "".join(traceback.format_exception_only(exception)).encode(errors="backslashreplace").decode()
     first = next(line for line in said.splitlines() if not line.startswith(" "))  # a SyntaxError begins with its place
     error = without_secrets(first[:_MOST_CHARACTERS])
-    return Crash(error, line_of_exception(exception), isinstance(exception, KeyboardInterrupt))
+    rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
+    return Crash(error, line_of_exception(exception), isinstance(exception, KeyboardInterrupt), rank)
 
 
-def failed_by_crash(crash: Crash, rank: int, steps: int) -> Finding:
-    when = f"after step {steps}" if steps else "before its first step"
-    message = f"the job failed {when}, on rank {rank}.\n{crash.error}"
+def failed_by_crash(crash: Crash, rank: int | None, steps: int) -> Finding:
+    ranks = () if rank is None else (rank,)
+    where = "" if rank is None else f", on rank {rank}"
+    message = f"the job failed {_after(steps)}{where}.\n{crash.error}"
     if crash.line is not None:
         code = code_without_secrets(crash.line.code)
         message += f"\nIt was raised at {shown(crash.line)}" + (f":\n  {code}" if code else ".")
-    return Finding(JOB_FAILED, "error", message, (), (rank,), steps, crash.line and str(crash.line))
+    return Finding(JOB_FAILED, "error", message, (), ranks, steps, crash.line and str(crash.line))
 
 
 def failed_by_exit(ended: Exit, steps: int, is_exact: bool) -> Finding:
     """A process that is killed has counted its steps only up to its last look."""
-    if is_exact:
-        when = f"after step {steps}" if steps else "before its first step"
-    else:
-        when = f"at step {steps} or later" if steps else "before any step was seen"
+    roughly = f"at step {steps} or later" if steps else "before any step was seen"
+    when = _after(steps) if is_exact else roughly
     return Finding(JOB_FAILED, "error", f"the job failed {when}.\n{ended} Its own output may say why.", step=steps)
+
+
+def _after(steps: int) -> str:
+    return f"after step {steps}" if steps else "before its first step"

@@ -85,8 +85,10 @@ def ending_of(statuses: Sequence[Status], ended: Exit) -> Ending:
 
 
 def _latest_of_each_rank(statuses: Sequence[Status]) -> list[Status]:
-    """A launcher may restart a rank that failed. A process that trains nothing, such as a parent, is no rank."""
-    training = [status for status in statuses if status.optimizers] or statuses
+    """A launcher may restart a rank that failed. Beside those that train, a process such as their parent is no rank."""
+    training = [status for status in statuses if status.optimizers]
+    if not training:
+        return list(statuses)
     by_rank = {status.rank: status for status in sorted(training, key=lambda status: status.time)}
     return [by_rank[rank] for rank in sorted(by_rank)]
 
@@ -105,7 +107,8 @@ def _job_failed(statuses: Sequence[Status], ended: Exit | None) -> Finding:
     latest = _latest_of_each_rank(statuses)
     for status in sorted(latest, key=lambda status: status.time):
         if status.crash is not None:
-            return failed_by_crash(status.crash, status.rank, status.steps)
+            rank = status.rank if status.world_size > 1 else status.crash.rank
+            return failed_by_crash(status.crash, rank, status.steps)
     assert ended is not None, "a process knows that it has failed only by a crash"
     is_exact = bool(latest) and all(status.ending is not Ending.RUNNING for status in latest)
     return failed_by_exit(ended, max((status.steps for status in latest), default=0), is_exact)

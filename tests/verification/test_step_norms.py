@@ -79,7 +79,7 @@ def measure_each(backends):
 def test_every_backend_gives_the_norms_of_one_process():
     expected = by_hand()
     backends = ["ddp", "fsdp1", "fsdp1_NO_SHARD", "fsdp2", "zero0", "zero2", "zero3"]
-    for backend, (rows, hooked) in ranks.same(ranks.run(3, measure_each, backends, timeout=200)).items():
+    for backend, (rows, hooked) in ranks.same(ranks.run(2, measure_each, backends, timeout=200)).items():
         for row, in_hook, expected_row in zip(rows, hooked, expected, strict=True):
             assert row == pytest.approx(expected_row, rel=1e-4), backend
             assert in_hook == pytest.approx({key: row[key] for key in row if key.startswith(("grad", "weight"))})

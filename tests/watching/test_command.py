@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from distgroups.rehearsal.launching import launch
 from tests.support.commands import free_port
@@ -65,7 +66,8 @@ def torchrun(*options):
 
 @pytest.mark.launch
 def test_a_faulty_script_is_named_with_its_line_and_summed_up(tmp_path):
-    watched = watch(tmp_path, *torchrun(), "launch/faulty/decay_by_shape.py")
+    options = ["--report", tmp_path / "page.html", "--report", tmp_path / "comment.md"]
+    watched = watch(tmp_path, *torchrun(), "launch/faulty/decay_by_shape.py", options=options)
     assert (watched.status, watched.codes) == (1, ["decay-misfiled"]), watched.output
     (finding,) = watched.report["findings"]
     assert (finding["names"], finding["ranks"], finding["step"]) == (["0.weight", "2.weight", "4.weight"], [0, 1], 1)
@@ -75,6 +77,13 @@ def test_a_faulty_script_is_named_with_its_line_and_summed_up(tmp_path):
     summary = watched.output.partition("distgroups watch: summary")[2]
     assert "Sequential, fsdp1, 2 ranks: 20 steps of AdamW" in summary
     assert len(summary.splitlines()) < 30
+    facts = [watched.report[key] for key in ("backend", "ranks", "steps", "finished", "exit_status")]
+    assert facts == ["fsdp1", 2, 20, True, 0]
+    assert watched.report["command"][-1] == "launch/faulty/decay_by_shape.py"
+    assert watched.report["versions"]["torch"] == torch.__version__
+    assert watched.report["curves"][-1]["step"] == list(range(1, 11))
+    assert (tmp_path / "page.html").read_text().count("<svg") == 3
+    assert "```python\noptimizer = torch.optim.AdamW" in (tmp_path / "comment.md").read_text()
 
 
 @pytest.mark.launch
@@ -170,6 +179,24 @@ def test_each_node_has_its_own_command_and_all_learn_the_findings(tmp_path):
 def test_the_report_is_whole_however_the_job_ends(ending, status, codes, tmp_path):
     watched = watch(tmp_path, "python", script(tmp_path, f"{TRAINING}\nfor _ in range(3): step(False)\n{ending}"))
     assert (watched.status, watched.codes) == (status, ["gradients-reused", *codes]), watched.output
+
+
+@pytest.mark.slow
+def test_a_crash_is_named_with_its_step_and_its_line_even_if_a_pipe_hides_it(tmp_path):
+    train = script(tmp_path, f"{TRAINING}\nfor _ in range(13): step()\n{{}}['lost']")
+    watched = watch(tmp_path, "sh", "-c", f"python {train} | cat")
+    (finding,) = watched.report["findings"]
+    assert (watched.status, watched.report["ok"], watched.report["finished"]) == (1, False, False)
+    assert (finding["code"], finding["step"], finding["line"]) == ("job-failed", 13, f"{train}:12")
+    assert "the job failed after step 13.\nKeyError: 'lost'" in watched.output
+    assert "No findings" not in watched.output
+
+
+def test_a_job_that_fails_before_it_trains_gets_no_advice_about_its_path(tmp_path):
+    watched = watch(tmp_path, "sh", "-c", "exit 7")
+    assert (watched.status, watched.codes, watched.report["exit_status"]) == (7, ["job-failed"], 7)
+    assert "the job failed before any step was seen.\nIt exited with status 7." in watched.output
+    assert "PYTHONPATH" not in watched.output
 
 
 @pytest.mark.slow

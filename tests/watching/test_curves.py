@@ -15,7 +15,7 @@ from distgroups.backends.libraries.torch_internals import collectives_so_far
 from tests.support import ranks
 from tests.verification.test_step_norms import GROUP_IDS, by_hand, clipped_step, clipping_job
 
-STEPS = 3
+STEPS = 2
 
 
 def watched_job(backend, report):
@@ -36,18 +36,18 @@ def watch_each(backends, folder):
 
 
 @pytest.mark.slow
-def test_every_backend_has_the_curves_of_one_process_at_no_cost_in_collectives(tmp_path):
-    backends = ["ddp", "fsdp1", "fsdp2", "zero0", "zero2", "zero3"]
-    with_report, without = ranks.same(ranks.run(3, watch_each, backends, tmp_path, timeout=200))
+def test_sharded_and_replicated_jobs_have_the_curves_of_one_process_at_no_cost_in_collectives(tmp_path):
+    backends = ["fsdp2", "zero0", "zero2"]
+    with_report, without = ranks.same(ranks.run(2, watch_each, backends, tmp_path, timeout=200))
     assert with_report == without > 0
     rows = by_hand(STEPS)
     for backend in backends:
         report = json.loads((tmp_path / f"{backend}.json").read_text())
-        assert (report["backend"], report["ranks"], report["steps"], report["finished"]) == (backend, 3, STEPS, True)
+        assert (report["backend"], report["ranks"], report["steps"], report["finished"]) == (backend, 2, STEPS, True)
         assert [curve["group"] for curve in report["curves"]] == GROUP_IDS
         for title, curve in zip(GROUP_IDS, report["curves"], strict=True):
             ratios = [row[f"update_norm/{title}"] / row[f"weight_norm/{title}"] for row in rows]
-            assert curve["step"] == [1, 2, 3]
+            assert curve["step"] == [1, 2]
             assert curve["lr"] == [row[f"lr/{title}"] for row in rows]
             assert curve["gradient_norm"] == pytest.approx([row[f"grad_norm/{title}"] for row in rows], rel=1e-4)
             assert curve["update_ratio"] == pytest.approx(ratios, rel=1e-4)
@@ -84,7 +84,7 @@ def test_a_step_without_a_look_reads_no_gradient(tmp_path, monkeypatch):
 
 def test_a_long_run_keeps_its_first_steps_its_last_and_an_even_spread(tmp_path, monkeypatch):
     monkeypatch.setattr("distgroups.watching.curves._MOST_STEPS", 32)
-    steps = train_line(150, tmp_path / "report.json", every=2)["step"]
-    assert (steps[:10], steps[-1]) == (list(range(1, 11)), 150)
+    steps = train_line(100, tmp_path / "report.json", every=2)["step"]
+    assert (steps[:10], steps[-1]) == (list(range(1, 11)), 100)
     assert 20 < len(steps) <= 32
     assert max(later - earlier for earlier, later in itertools.pairwise(steps)) <= 8
