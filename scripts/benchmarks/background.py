@@ -1,5 +1,6 @@
-"""`Checkpoints` beside torch.distributed.checkpoint: a Llama and AdamW's state under FSDP2 on two ranks."""
+"""`Checkpoints` beside torch.distributed.checkpoint and torch-checkpointing: a Llama and AdamW under FSDP2."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -47,19 +48,41 @@ def clear_up(root):
         os.sync()
 
 
-def measure(width, rounds, root):
-    job, counter = jobs.Job("fsdp2", make=lambda: make(width)), itertools.count(1)
+def stepped_job(width):
+    job = jobs.Job("fsdp2", make=lambda: make(width))
     for param in job.model.parameters():
         param.grad = torch.ones_like(param)
     job.optimizer.step()
     job.optimizer.zero_grad()
+    return job
+
+
+def state_of(job):
+    return dict(zip(("model", "optimizer"), get_state_dict(job.model, job.optimizer), strict=True))
+
+
+def torch_checkpointing_manager():
+    """It resumes only the same layout, since its resharder needs CUDA. Its direct writes fail on some file systems."""
+    from torch_checkpointing import CheckpointManager
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+    return CheckpointManager.Config(storage_config=LocalFileSystemStorageConfig(use_direct_io=False)).build()
+
+
+def measure(width, rounds, root):
+    job, counter = stepped_job(width), itertools.count(1)
     moments = [state[name] for state in job.optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     own = [tensor.detach().to_local() for tensor in [*job.model.parameters(), *moments]]
     buffers = [tensor.clone() for tensor in own]
     peers_group = dist.new_group()
 
-    def state():
-        return dict(zip(("model", "optimizer"), get_state_dict(job.model, job.optimizer), strict=True))
+    manager = torch_checkpointing_manager()
+    state = functools.partial(state_of, job)
+
+    def managed():
+        written = manager.save(str(root / f"peer-{next(counter)}"), state())
+        with manager.lock():  # which the next optimizer step would wait for
+            return written.result
 
     def ours():
         run.save(next(counter))
@@ -80,7 +103,14 @@ def measure(width, rounds, root):
     def clone():
         return [tensor.clone() for tensor in own].clear
 
-    contestants = {"ours": ours, "async_save": peer, "save": blocking_peer, "copy": copy, "clone": clone}
+    contestants = {
+        "ours": ours,
+        "async_save": peer,
+        "save": blocking_peer,
+        "copy": copy,
+        "clone": clone,
+        "torch-checkpointing": managed,
+    }
     with dg.Checkpoints(root / "run", job.plan, job.model, job.optimizer) as run:
         first, *later = [
             {name: clear_up(root) or blocked_and_whole(start) for name, start in contestants.items()}
@@ -88,7 +118,14 @@ def measure(width, rounds, root):
         ]
         ours()()
         dcp.save(state(), checkpoint_id=root / "kept")
-        resumes = race({"ours": run.resume, "load": lambda: dcp.load(state(), checkpoint_id=root / "kept")}, rounds)
+        manager.save(str(root / "managed"), state()).result()
+        loads = {
+            "ours": run.resume,
+            "dcp.load": lambda: dcp.load(state(), checkpoint_id=root / "kept"),
+            "torch-checkpointing": lambda: manager.load(root / "managed", into=state()),
+        }
+        resumes = race(loads, rounds)
+    manager.close()
     blocked, whole = ({name: statistics.median(one[name][at] for one in later) for name in first} for at in (0, 1))
     return 2 * sum(tensor.nbytes for tensor in own), len(own), first, blocked, whole, resumes
 
@@ -99,13 +136,14 @@ if __name__ == "__main__":
             size, tensors, first, blocked, whole, resumes = on_ranks(2, measure, width, rounds, Path(folder))
         print(f"{size / 1e9:.2f} GB in {tensors} tensors")
         print(f"  training is blocked for {blocked['ours'] * 1e3:.1f} ms")
-        for name in ("async_save", "copy", "clone"):
+        for name in ("async_save", "torch-checkpointing", "copy", "clone"):
             print(f"    {name}: {blocked[name] * 1e3:.1f} ms; ours is {blocked['ours'] / blocked[name]:.2f}x as long")
         print(
             f"    by the first save: {first['ours'][0] * 1e3:.0f} ms; async_save: {first['async_save'][0] * 1e3:.0f} ms"
         )
         print(f"  a whole save takes {whole['ours']:.3f} s")
-        for name in ("async_save", "save"):
+        for name in ("async_save", "save", "torch-checkpointing"):
             print(f"    {name}: {whole[name]:.3f} s; ours is {whole[name] / whole['ours']:.2f}x as fast")
-        ratio = resumes["load"] / resumes["ours"]
-        print(f"  a resume takes {resumes['ours']:.3f} s; load: {resumes['load']:.3f} s; ours is {ratio:.2f}x as fast")
+        print(f"  a resume takes {resumes['ours']:.3f} s")
+        for name in ("dcp.load", "torch-checkpointing"):
+            print(f"    {name}: {resumes[name]:.3f} s; ours is {resumes[name] / resumes['ours']:.2f}x as fast")
