@@ -51,10 +51,11 @@ def leave(this_round: Round, outcome: Outcome, timeout: float) -> None:
         this_round.depart()
         return
     others = len(this_round.members) - len(outcome.absent) - 1
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while this_round.count_departed() < others:
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - started
+        if waited > timeout:
             return
-        time.sleep(0.001)
+        time.sleep(min(_STORE_SECONDS_PER_REQUEST + waited / 10, _LONGEST_PAUSE_SECONDS))
     if not outcome.absent:  # otherwise a late rank must still find the outcome
         this_round.clear()

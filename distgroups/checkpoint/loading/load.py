@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from distgroups.backends.libraries.torch_internals import open_ranks
+from distgroups.base.collector import gc_paused
 from distgroups.base.errors import CheckpointError, ConfigError, warn
 from distgroups.base.text import bullets, name_list
 from distgroups.catalog import Catalog
@@ -104,6 +105,7 @@ def load(
         return apply_load(check_load(job, checkpoint, layout, ranks, strict, options, check_digests), ranks)
 
 
+@gc_paused()
 def check_load(
     job: Job,
     checkpoint: Checkpoint,

@@ -94,9 +94,10 @@ def _newest_to_pass(
             passed_over.append(f"step {folder.step}: {error}")
             continue
         damaged.discard(name)
-        with ranks.fail_together():  # a warning may be set to raise
-            if ranks.is_first:
-                steps.warn_of_passed_over(folder, passed_over)
+        if passed_over:
+            with ranks.fail_together():  # a warning may be set to raise
+                if ranks.is_first:
+                    steps.warn_of_passed_over(folder, passed_over)
         return checked
 
 
@@ -133,7 +134,7 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         self._objects = objects
         self._ranks = ranks
         with contextlib.ExitStack() as open_files:
-            with ranks.fail_together(long_running=True):
+            with ranks.fail_at_next_collective(long_running=True):
                 self._files = open_files.enter_context(RankFiles(folder))
             self._plans = self._check_models(job, layout, wanted)
             self._own = OwnState(self._files, objects, ranks)
@@ -193,10 +194,10 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         return self._ranks.reduce(dropped, _on_all_ranks)
 
     def apply(self) -> None:
-        """Collective."""
+        """Collective, and another collective must follow."""
         for plan in self._plans.values():
             apply_load(plan, self._ranks)
-        with self._ranks.fail_together(long_running=True):
+        with self._ranks.fail_at_next_collective(long_running=True):
             self._own.apply()
 
     def warn_of_what_is_lost(self, dropped: list[str]) -> None:
