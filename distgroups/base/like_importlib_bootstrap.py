@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
+NOTHING_MORE = "nothing more"  # what `before` returns if the other functions need not be called
 
 
 class Switch:
@@ -33,8 +34,8 @@ def surrounding(
     before: Function | None, after: Function | None, on_result: Function | None, original: Function, switch: Switch
 ) -> Function:
     def surrounded(*args: Any, **kwargs: Any) -> Any:
-        if before is not None and switch.is_on:
-            before(*args, **kwargs)
+        if not switch.is_on or (before is not None and before(*args, **kwargs) is NOTHING_MORE):
+            return original(*args, **kwargs)
         result = original(*args, **kwargs)
         if after is not None and switch.is_on:
             after(*args, **kwargs)

@@ -22,12 +22,12 @@ class NotChecked(NamedTuple):
     """What a check had to leave out, and why. It goes into `Report.skipped`."""
 
     what: str
-    why: str = ""
+    why: str
     names: Collection[str] = ()  # none if it left out all of `what`
 
     def __str__(self) -> str:
         subject = f"{self.what} of {name_list(self.names, _NAMES_SHOWN)}" if self.names else self.what
-        return f"{subject} ({self.why})" if self.why else subject
+        return f"{subject} ({self.why})"
 
 
 def needs_steps(what: str, steps: int) -> NotChecked:

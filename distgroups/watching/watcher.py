@@ -136,7 +136,7 @@ class Watcher:
         self._waits_for_others = settings.stop
         self._is_closed = False
         self._rank, self._world_size = 0, 1  # remembered, since a script destroys its process group before it exits
-        self._steps: dict[str, int] = {}  # by `History.key`
+        self._histories: dict[str, History] = {}  # of `_optimizers`, by the same keys
         self._is_in_block = False
         self._ties = TieLog()
         for module in existing_modules:
@@ -217,6 +217,7 @@ class Watcher:
             self._optimizers[described.key] = described
             if self._curves is not None:
                 self._curves.looked(self.auditor.latest_job)
+            self._histories[described.key] = self.auditor.latest_job.training.history
         if self._waits_for_others:
             self.auditor.collect(_ENDING_PATIENCE)
             self._waits_for_others = not self.auditor.board.has_pending_rounds
@@ -227,7 +228,6 @@ class Watcher:
     def stepped(self, history: History) -> None:
         if self._curves is not None:
             self._curves.stepped(history)
-        self._steps[history.key] = history.step
         if history.step == FIRST_STEPS:
             self._ties.stop_if_busy(FIRST_STEPS)
         if history.step == self._settings.steps:
@@ -269,6 +269,7 @@ class Watcher:
         return outcome_of([self._status()], sys.orig_argv, self._ending)
 
     def _status(self) -> Status:
+        self.auditor.recorder.count_unheard_steps()
         not_checked = backends_not_run(self._optimizers.values()) + self.auditor.not_checked
         if self._optimizers:
             not_checked.append(str(_ONLY_BY_COMPARING))
@@ -278,9 +279,7 @@ class Watcher:
             rank=self._rank,
             world_size=self._world_size,
             report=Report(tuple(self.auditor.findings.values()), tuple(not_checked)),
-            optimizers=tuple(
-                replace(one, steps=self._steps.get(key, one.steps)) for key, one in self._optimizers.items()
-            ),
+            optimizers=tuple(replace(one, steps=self._histories[key].step) for key, one in self._optimizers.items()),
             checked=self.checked,
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,

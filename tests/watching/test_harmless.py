@@ -4,6 +4,8 @@ import contextlib
 import gc
 import os
 import random
+import sys
+import warnings
 import weakref
 from unittest import mock
 
@@ -12,7 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
 
 import distgroups as dg
 from distgroups.backends.models.adapter import Adapter
@@ -78,6 +82,123 @@ def test_only_a_look_reads_values():
     assert at_look.count > 0
 
 
+def calls_in_a_step_without_a_look(tensors):
+    """Of our own functions."""
+    calls = []
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_globals["__name__"].startswith("distgroups"):
+            calls.append(frame.f_code.co_name)
+
+    with dg.watch() as watcher:
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(tensors // 2)))
+        optimizer = torch.optim.SGD([{"params": [param]} for param in model.parameters()], lr=0.1)
+        for step, batch in enumerate(DataLoader(torch.randn(30, 2)), start=1):
+            sys.setprofile(note if step == 20 else None)
+            model(batch).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert watcher.report.findings == ()
+    return calls
+
+
+def test_a_step_without_a_look_makes_the_same_few_calls_at_any_number_of_tensors():
+    few = calls_in_a_step_without_a_look(2)
+    assert 0 < len(few) < 20
+    assert calls_in_a_step_without_a_look(40) == few
+
+
+def registration_hooks_after_ten_steps():
+    with dg.watch():
+        Run("fsdp1").train()
+        return len(nn.modules.module._global_parameter_registration_hooks)
+
+
+def test_fsdp1_which_registers_each_tensor_in_each_step_is_soon_not_heard():
+    assert ranks.run(2, registration_hooks_after_ten_steps) == [0, 0]
+
+
+class Doubled(torch.optim.SGD):
+    """Its step runs the closure, and then has another step of the same optimizer inside it."""
+
+    def step(self, closure):
+        closure()
+        super().step()
+
+
+def test_steps_that_are_only_counted_are_counted_exactly(capsys):
+    with dg.watch(every=30):
+        model = nn.Linear(2, 2)
+        plain, doubled = torch.optim.SGD([model.weight], lr=0.1), Doubled([model.bias], lr=0.1)
+        for step in range(50):
+            model.zero_grad()
+            doubled.step(lambda: model(torch.ones(2)).sum().backward())
+            if step % 2:
+                plain.step()
+                get_optimizer_state_dict(model, plain)  # it takes a step of its own, if there are no gradients
+                model.zero_grad()
+                get_optimizer_state_dict(model, plain)
+    summary = capsys.readouterr().err
+    assert "50 steps of Doubled, last checked at step 30" in summary
+    assert "25 steps of SGD, last checked at step 10" in summary
+
+
+def warnings_of_torch():
+    """Each comes from a function that is hooked, and is laid to a caller of it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD([model.weight], lr=0.1)
+        optimizer.add_param_group({"params": [model.bias, model.bias]})
+        torch.autograd.backward(model(torch.ones(2)).sum(), grad_variables=[None])
+        model._is_replica = True
+        model.zero_grad()
+    return [(one.filename, one.lineno) for one in caught]
+
+
+def test_torchs_warnings_are_laid_to_the_same_lines():
+    unwatched, with_watch = [], []
+    for found, context in ((unwatched, contextlib.nullcontext), (with_watch, dg.watch)):
+        with context():
+            found += warnings_of_torch()
+    assert [file for file, _ in unwatched] == [__file__] * 3
+    assert with_watch == unwatched
+
+
+def test_steps_leaves_the_block_and_the_test_goes_on():
+    model, taken = models.tiny(), []
+    with dg.watch(steps=5) as watcher:
+        optimizer = adamw(model)
+        for step in range(20):
+            plain_steps(model, optimizer, [step])
+            taken.append(step)
+    assert (taken, watcher.report.findings) == ([0, 1, 2, 3], ())
+    assert optimizer.state[model.embed.weight]["step"] == 5
+
+
+def test_steps_without_a_block_ends_only_the_watching_of_a_test(capsys):
+    model, backward = models.tiny(), torch.autograd.backward
+    dg.watch(steps=2)
+    plain_steps(model, adamw(model), range(4))
+    assert torch.autograd.backward is backward
+    assert "2 steps of AdamW" in capsys.readouterr().err
+
+
+def status_of_a_script_with_steps():
+    model = models.tiny()
+    dg.watch(steps=2)
+    try:
+        plain_steps(model, adamw(model), range(4))
+    except SystemExit as ending:
+        return ending.code
+    return "it went on"
+
+
+def test_steps_without_a_block_ends_a_script():
+    assert ranks.run(1, status_of_a_script_with_steps) == [0]
+
+
 def compile_counts(is_watched):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
@@ -97,7 +218,7 @@ def compile_counts(is_watched):
             compiled(tokens).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
-        for step in range(4):
+        for step in range(12):  # the hooks rest after ten
             backward_and_clip(models.batch(step))
             optimizer.step()
             optimizer.zero_grad()

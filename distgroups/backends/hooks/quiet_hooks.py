@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +12,15 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from distgroups.base.imports import when_imported
+from distgroups.base.like_importlib_bootstrap import NOTHING_MORE
 from distgroups.base.patches import Patches
 
 Hook = Callable[..., Any]
+# Whether a hook is skipped while the hooks rest. A function is asked at each call, with the tuple of its positional
+# arguments, and must not raise.
+Rest = bool | Callable[[tuple[Any, ...]], bool]
 
-_is_tracing = torch._C._is_tracing
-_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 class QuietHooks:
@@ -28,32 +32,40 @@ class QuietHooks:
         self._on_error = on_error
         self._on_capture = on_capture
 
-    def quiet(self, function: Hook, *, rests: bool = False) -> Hook:
+    def quiet(self, function: Hook, *, rests: Rest = False, when_resting: Any = None) -> Hook:
         """In compiled or traced code, and in a CUDA graph, the hook does nothing. If `function` raises, it gives None.
 
         The script's dispatch modes do not see its work. Selective checkpointing would expect to see it again.
-        With `rests`, it does nothing while `is_resting` either.
+        A function in `rests` has none of that protection, so it must touch no tensor. A hook that rests gives
+        `when_resting`.
         """
 
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or (rests and self.is_resting) or _is_tracing():
+        def protected(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return None
-            compiler = _set_eval_frame(None)
+            compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
             try:
                 if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                     return self._on_capture()  # to read a tensor now would spoil the capture, and end the job
-                if not _count_dispatch_modes():
-                    return function(*args, **kwargs)
-                with _disable_current_modes():
+                with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
                     return function(*args, **kwargs)
             except Exception as error:
                 self._on_error(error)
                 return None
             finally:
-                _set_eval_frame(compiler)
+                torch._C._dynamo.eval_frame.set_eval_frame(compiler)
 
-        self._never_compile(hook)
-        return hook
+        def resting(*args: Any, **kwargs: Any) -> Any:
+            if _is_dynamo_compiling():  # it must not see the flag, or it would compile anew when that changes
+                return None
+            if self.is_resting and (rests is True or rests(args)):  # type: ignore[operator]
+                return when_resting
+            return protected(*args, **kwargs)
+
+        for hook in (protected, resting, rests):
+            if callable(hook):
+                self._never_compile(hook)
+        return resting if rests else protected
 
     def surround(
         self,
@@ -63,11 +75,12 @@ class QuietHooks:
         after: Hook | None = None,
         *,
         on_result: Hook | None = None,
-        rests: bool = False,
+        rests: Rest = False,
     ) -> Callable[[], None]:
         """As `Patches.surround`, with each function made quiet."""
-        hooks = [None if one is None else self.quiet(one, rests=rests) for one in (before, after, on_result)]
-        remove = self.patches.surround(owner, name, *hooks)
+        quiet = functools.partial(self.quiet, rests=rests, when_resting=NOTHING_MORE)
+        before, after, on_result = (None if one is None else quiet(one) for one in (before, after, on_result))
+        remove = self.patches.surround(owner, name, before, after, on_result)
         self._never_compile(getattr(owner, name))
         return remove
 

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler
 
-from distgroups.backends.hooks.own_steps import OwnSteps
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
+from distgroups.backends.hooks.routine import OwnSteps, Routine
 from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
 from distgroups.backends.optimizers.whole import serves_another
 from distgroups.base import call_sites
@@ -50,7 +50,8 @@ class Batch(NamedTuple):
 class Listener(Protocol):
     """An optimizer is always the torch optimizer that has the groups, whatever wraps it.
 
-    While the hooks rest, it hears nothing of clipping, of `zero_grad`, or of the end of a backward pass.
+    While the hooks rest, it hears nothing of clipping or of `zero_grad`, and of batches, backward passes and steps only
+    what its `Routine` lets through.
     """
 
     def did(self, action: Action) -> None: ...
@@ -82,9 +83,9 @@ class IdleListener:
     def left_clipping_to_engine(self, max_norm: Any) -> None: ...
 
 
-def listen(hooks: QuietHooks, listener: Listener) -> None:
+def listen(hooks: QuietHooks, listener: Listener, routine: Routine | None = None) -> None:
     """Until the hooks' patches are undone. A library is hooked when the script imports it."""
-    events = _Events(hooks, listener)
+    events = _Events(hooks, listener, routine or Routine())
     events.hook_models()
     events.hook_optimizers()
     events.hook_gradients()
@@ -124,10 +125,11 @@ def engine_clipping(engine: Any) -> float:
 
 
 class _Events:
-    def __init__(self, hooks: QuietHooks, listener: Listener) -> None:
+    def __init__(self, hooks: QuietHooks, listener: Listener, routine: Routine) -> None:
         self._hooks = hooks
         self._listener = listener
-        self._own_steps = OwnSteps()
+        self._routine = routine
+        self._own_steps = OwnSteps(routine)
         self._skipped_before_step = 0
         self._has_engine = False
         self._kind_before_cast: set[tuple[torch.dtype, torch.device]] = set()
@@ -145,12 +147,15 @@ class _Events:
         hooks.surround(Optimizer, "load_state_dict", after=lambda one, *args, **kwargs: listener.loaded_state(one))
         self._note(torch.optim.lr_scheduler.LRScheduler, "__init__", Action.BUILD_SCHEDULER)
         hooks.surround(torch.amp.GradScaler, "step", before=self._on_scaled_step)
-        hooks.patches.on_undo(register_optimizer_step_pre_hook(hooks.quiet(self._on_step)).remove)
-        hooks.patches.on_undo(register_optimizer_step_post_hook(hooks.quiet(self._on_stepped)).remove)
+        on_step = hooks.quiet(self._on_step, rests=self._routine.skips_step_begin)
+        on_stepped = hooks.quiet(self._on_stepped, rests=self._routine.skips_step_end)
+        hooks.patches.on_undo(register_optimizer_step_pre_hook(on_step).remove)
+        hooks.patches.on_undo(register_optimizer_step_post_hook(on_stepped).remove)
 
     def hook_gradients(self) -> None:
-        self._hooks.surround(torch.autograd, "backward", before=self._on_backward)
-        self._hooks.surround(torch.autograd, "backward", after=self._on_backward_done, rests=True)
+        self._hooks.surround(
+            torch.autograd, "backward", self._on_backward, self._on_backward_done, rests=self._routine.skips_backward
+        )
         self._hear_zero_grad(Optimizer)
         self._hear_zero_grad(nn.Module)
         # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls. The public name of that is
@@ -159,7 +164,8 @@ class _Events:
 
     def hook_data(self) -> None:
         self._note(DistributedSampler, "__init__", Action.BUILD_SAMPLER)
-        self._hooks.surround(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", on_result=self._on_batch)
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        self._hooks.surround(iterator, "__next__", on_result=self._on_batch, rests=self._routine.skips_batch)
 
     def hook_fsdp(self, fsdp: Any) -> None:
         self._note(fsdp.FullyShardedDataParallel, "__init__", Action.WRAP)
@@ -223,7 +229,7 @@ class _Events:
 
     def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_inside_backward():
-            self._own_steps.passes += 1
+            self._routine.count_backward()
             self._listener.before_backward(tensors)
 
     def _on_backward_done(self, *args: Any, **kwargs: Any) -> None:

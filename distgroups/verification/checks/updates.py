@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from distgroups.backends.hooks.quiet_hooks import has_compiled
 from distgroups.backends.hooks.training_events import Action, engine_scales_loss
 from distgroups.backends.optimizers.schedulers import Schedule
 from distgroups.verification.check import Code, Fault, local_check
@@ -185,9 +186,12 @@ def _at_rest(job: Job) -> Iterator[str | Checked | NotChecked]:
         yield NotChecked(_UPDATES, "no weight has been seen to learn")
 
 
-def _never_stepped(job: Job) -> Iterator[Fault]:
+def _never_stepped(job: Job) -> Iterator[Fault | NotChecked]:
     look = job.training
     if look.history.step > 0 or look.history.skips_in_a_row:
+        return
+    if has_compiled() and look.history.engine is None and look.optimizer.has_stepped is not False:
+        yield NotChecked(_UPDATES, "the optimizer was not seen to step, and may do so inside compiled code")
         return
     stepped_ids = {id(param) for other in look.recorder.histories if other.step for param in other.params()}
     has_others_engine = any(other.step and other.engine for other in look.recorder.histories)

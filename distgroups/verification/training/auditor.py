@@ -21,7 +21,7 @@ from torch import nn
 
 from distgroups.backends import LiveModel
 from distgroups.backends.hooks.process_groups import hear_world_end
-from distgroups.backends.hooks.quiet_hooks import QuietHooks
+from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
 from distgroups.backends.hooks.training_events import Action
 from distgroups.backends.models.fsdp1 import allowing_flat_parameters
 from distgroups.base.call_sites import Line
@@ -116,6 +116,8 @@ class Auditor:
     @property
     def not_checked(self) -> list[str]:
         left_out = self.ledger.not_checked
+        if has_compiled() and self.recorder.has_lost_sight_of_steps:
+            left_out.append("steps inside compiled code (backward passes went by, and no step was seen)")
         if self.board.abandoned:
             left_out.append("agreement between ranks at some steps (they did not all take them)")
         return left_out

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from distgroups.backends.hooks.routine import ZERO_RATE, Tally
 from distgroups.base.call_sites import Line
 from distgroups.verification.training.data_log import Epoch, Repeat, StepData
 from distgroups.verification.training.gradient_use import STEPS_REMEMBERED, StepUse
@@ -23,7 +24,6 @@ LONG_WAIT = 99  # rounds or passes without a step. A GAN's generator may rightly
 PASSES_WITHOUT_STEP = 10
 SKIPS_UNSCALED = 5
 SKIPS_SCALED = 50  # by then a loss scale has been halved to nothing
-_ZERO_RATE = 1e-15  # a schedule that ends at 0 may come out this far from it
 
 
 class BuiltGroup(NamedTuple):
@@ -50,15 +50,6 @@ class Load(NamedTuple):
 
     rates: list[float | None]
     line: Line | None
-
-
-@dataclass
-class Tally:
-    """What the process has done so far, with all of its optimizers."""
-
-    passes: int = 0
-    steps: int = 0
-    rounds: int = 0  # a new one begins when an optimizer steps that has stepped in this one
 
 
 @dataclass
@@ -114,6 +105,12 @@ class History:
         at_step.rounds = tally.rounds = tally.rounds + begins_round
         return begins_round
 
+    def add_unheard_steps(self, steps: int, passes_at_latest: int) -> None:
+        self.step += steps
+        self.skips_in_a_row = 0
+        self.tally.steps += steps
+        self.at_step = replace(self.tally, passes=passes_at_latest)
+
     def live_engine(self) -> nn.Module | None:
         return None if self.engine is None else self.engine()
 
@@ -129,7 +126,7 @@ class History:
         """A rate that has stayed at 0 for long enough asks for a look."""
         for param_group in optimizer.param_groups:
             rate = host_number(param_group.get("lr"))
-            if rate is None or not abs(rate) < _ZERO_RATE:
+            if rate is None or not abs(rate) < ZERO_RATE:
                 self.has_had_rate = True
                 self.steps_at_zero_rate = 0
                 return
@@ -139,6 +136,13 @@ class History:
         else:
             self.steps_before_rate += self.skipped_last_step is False
             self.wants_look |= self.steps_before_rate == STEPS_BEFORE_RATE
+
+    @property
+    def is_uneventful(self) -> bool:
+        """Whether its next steps need only be counted, as long as they have a rate."""
+        has_rate = self.has_had_rate and not self.steps_at_zero_rate
+        is_under_suspicion = self.wants_look or self.movement.needs_glance or self.skipped_last_step is not False
+        return has_rate and not is_under_suspicion and self.engine is None
 
     def end_step(self, was_skipped: bool | torch.Tensor) -> None:
         """Steps that have been skipped for long enough ask for a look."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,12 +21,12 @@ from distgroups.base.call_sites import Line, user_line
 from distgroups.ranks import board
 from distgroups.verification.training import history as histories
 from distgroups.verification.training.data_log import DataLog, find_repeat
-from distgroups.verification.training.gradient_use import STEPS_REMEMBERED, GradientUse
-from distgroups.verification.training.history import FIRST_STEPS, LONG_WAIT, Clip, History, Load, Tally
+from distgroups.verification.training.gradient_use import GradientUse
+from distgroups.verification.training.history import FIRST_STEPS, LONG_WAIT, Clip, History, Load
+from distgroups.verification.training.pace import Pace, is_idle
 from distgroups.verification.training.roster import MOST_OPTIMIZERS, Roster
 
-_FOLLOWED_PASSES = 1024
-_FOLLOWED_ROUNDS = 16
+_PASSES_OF_AN_EPOCH = 8  # that are heard while the hooks rest, to learn whether a shuffled loader is trained on
 
 
 class Observer(Protocol):
@@ -37,14 +38,9 @@ class Observer(Protocol):
 
 
 class Recorder:
-    """A `training_events.Listener`.
-
-    It follows the gradients only in the steps that lead up to a look. In the others the hooks rest, and it does the
-    same few things however many tensors, groups and optimizers there are.
-    """
+    """A `training_events.Listener`. Its `Pace` says how much it hears of each step."""
 
     def __init__(self, hooks: QuietHooks, observer: Observer, every: int, last_step: int | None = None) -> None:
-        """`last_step` is that after which the job will be ended."""
         self.lines: dict[Action, Line] = {}  # the latest of each
         self.passed_over_state_at: list[Line | None] = []
         self.first_module: weakref.ref[nn.Module] | None = None  # that was called since the last step
@@ -53,23 +49,23 @@ class Recorder:
         self.gradient_use = GradientUse()
         self._hooks = hooks
         self._observer = observer
-        self._every = every
-        self._last_step = last_step
-        self._tally = Tally()
+        self._pace = Pace(hooks, self.gradient_use, every, last_step)
+        self._tally = self._pace.routine.tally
         self._roster = Roster(self._tally)
-        self._followed: dict[str, History] = {}  # by key: those that will be looked at in one of their next few steps
+        self._followed = self._pace.followed
         self._waiting: list[History] = []  # that have yet to step
         self._data = DataLog()
         self._clips: dict[Line | None, Clip] = {}  # since the last step
         self._stop_hearing_input: Callable[[], None] = lambda: None
         self._discarded_at_look = 0
         hooks.patches.on_undo(lambda: self._stop_hearing_input())
-        training_events.listen(hooks, self)
+        training_events.listen(hooks, self, self._pace.routine)
         hear_oversized_loss(hooks, self._on_oversized_loss)
         self._stop_hearing_pipelining = hear_pipelining(hooks, self._on_pipelining)
 
     @property
     def histories(self) -> list[History]:
+        self._pace.count_unheard_steps()
         return self._roster.histories
 
     @property
@@ -79,10 +75,18 @@ class Recorder:
     @property
     def steps(self) -> int:
         """Of all optimizers."""
+        self._pace.count_unheard_steps()
         return self._tally.steps
 
-    def is_due(self, step: int) -> bool:
-        return step <= FIRST_STEPS or step % self._every == 0 or step == self._last_step
+    @property
+    def has_lost_sight_of_steps(self) -> bool:
+        """Whether more backward passes have followed the latest step than a step has had on average."""
+        self._pace.count_unheard_steps()
+        at_latest = max((one.at_step.passes for one in self._roster.watched), default=0)
+        return self.passes - at_latest > at_latest / max(1, self._tally.rounds)
+
+    def count_unheard_steps(self) -> None:
+        self._pace.count_unheard_steps()
 
     def did(self, action: Action) -> None:
         board.join()
@@ -92,11 +96,15 @@ class Recorder:
 
     def added_group(self, optimizer: Optimizer) -> None:
         history = self._history_of(optimizer)
+        self._pace.end_leave(history)
         history.built += map(histories.describe_group, optimizer.param_groups[len(history.built) :])
         history.grew_late |= history.step > 0
 
     def made_engine(self, optimizer: Optimizer, engine: nn.Module) -> None:
-        self._history_of(optimizer).engine = weakref.ref(engine)
+        history = self._history_of(optimizer)
+        if history.live_engine() is not engine:
+            self._pace.end_leave(history)
+            history.engine = weakref.ref(engine)
 
     def loaded_state(self, optimizer: Optimizer) -> None:
         self.did(Action.LOAD_STATE)
@@ -108,22 +116,24 @@ class Recorder:
 
     def fetched(self, batch: Batch) -> None:
         if torch.utils.data.get_worker_info() is None:
-            is_in_first_steps = self._is_in_first_steps()
+            is_in_first_steps = self._pace.is_in_first_steps()
             if is_in_first_steps and torch.is_grad_enabled():
                 self.did(Action.FETCH)
             self._data.fetched(batch, is_in_first_steps)
+            if batch.sampler is not None:
+                self._pace.routine.passes_to_hear = _PASSES_OF_AN_EPOCH
 
     def before_backward(self, loss: Any) -> None:
-        self._tally.passes += 1
         if self._followed:
-            self._stop_following_idle()
+            self._pace.stop_following_idle()
             self.did(Action.BACKWARD)
             self.gradient_use.before_backward(self._followed_params())
-        epoch = self._data.before_backward(loss, self._is_in_first_steps())
+        epoch = self._data.before_backward(loss, self._pace.is_in_first_steps())
         if self._hooks.is_resting:
             self._data.has_new_batch = False
         if epoch is not None:
-            for history in self._active():
+            self._pace.end_leaves()
+            for history in itertools.filterfalse(is_idle, self.histories):
                 repeat = history.repeat or find_repeat(history.epochs, epoch)
                 history.wants_look |= repeat is not history.repeat
                 history.repeat = repeat
@@ -160,6 +170,7 @@ class Recorder:
             self.gradient_use.excuse_open_passes()
         history = self._roster.get(optimizer)
         if history is not None:
+            self._pace.count_unheard_steps()
             history.skips_in_a_row += 1
             if history.skips_in_a_row == histories.SKIPS_SCALED:
                 self._observer.look(history)
@@ -170,6 +181,7 @@ class Recorder:
 
     def before_step(self, optimizer: Optimizer) -> None:
         history = self._history_of(optimizer)
+        self._pace.end_leave(history)
         if history.step == 0:
             self._admit(history)
         begins_round = history.count_step()
@@ -181,7 +193,7 @@ class Recorder:
             history.clips.clear()
         if history.is_watched:
             history.note_rates(optimizer)
-            if history.wants_look or self.is_due(history.step):
+            if history.wants_look or self._pace.is_due(history.step):
                 self.did(Action.STEP)
                 self._observer.look(history)
                 history.wants_look = history.movement.needs_another_look
@@ -195,14 +207,16 @@ class Recorder:
         history = self._history_of(optimizer)
         history.end_step(was_skipped)
         self.loss_factor = 1
-        is_followed = history.is_watched and self._steps_until_look(history.step) <= STEPS_REMEMBERED
+        is_followed = self._pace.is_look_near(history)
         if is_followed or self._followed:
             self.gradient_use.after_step(history.key, history.params() if is_followed else [])
-            self._follow(history, is_followed)
+            self._pace.follow(history, is_followed)
         if history.is_watched:
             if 0 < history.step < FIRST_STEPS:
                 self.first_module = None
                 self._stop_hearing_input = training_events.hear_next_input(self._hooks, self._on_forward)
+            if not self._waiting:
+                self._pace.give_leave(history)
             self._observer.stepped(history)
 
     def _void_clips_of(self, history: History) -> None:
@@ -264,43 +278,8 @@ class Recorder:
         if history is None:
             history = self._roster.add(optimizer)
             self._waiting.append(history)
-            self._stop_following_idle()
-            self._follow(history, len(self._followed) < 2 * MOST_OPTIMIZERS)
+            self._pace.add(history)
         return history
-
-    def _steps_until_look(self, step: int) -> int:
-        if step < FIRST_STEPS:
-            return 1
-        until_due = self._every - step % self._every
-        if self._last_step is not None and step < self._last_step:
-            return min(until_due, self._last_step - step)
-        return until_due
-
-    def _follow(self, history: History, is_followed: bool) -> None:
-        if is_followed:
-            self._followed[history.key] = history
-        else:
-            self._followed.pop(history.key, None)
-            self.gradient_use.forget(history.key)
-        self._hooks.is_resting = not self._followed
-        if self._hooks.is_resting:
-            self.gradient_use.excuse_open_passes()  # it will not be known which step uses them
-
-    def _stop_following_idle(self) -> None:
-        for history in list(self._followed.values()):
-            if _is_idle(history):
-                self._follow(history, False)
-
-    def _active(self) -> list[History]:
-        return [history for history in self.histories if not _is_idle(history)]
-
-    def _is_in_first_steps(self) -> bool:
-        return bool(self._followed) and any(history.step < FIRST_STEPS for history in self._followed.values())
 
     def _followed_params(self) -> dict[str, list[torch.Tensor]]:
         return {key: history.params() for key, history in self._followed.items()}
-
-
-def _is_idle(history: History) -> bool:
-    is_left_behind = history.passes_since_step > _FOLLOWED_PASSES or history.rounds_since_step > _FOLLOWED_ROUNDS
-    return is_left_behind or history.optimizer() is None

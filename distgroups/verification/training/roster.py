@@ -7,9 +7,10 @@ from collections import Counter
 
 from torch.optim import Optimizer
 
+from distgroups.backends.hooks.routine import Tally
 from distgroups.base.call_sites import user_line
 from distgroups.ranks import board
-from distgroups.verification.training.history import History, Tally, describe_group
+from distgroups.verification.training.history import History, describe_group
 
 MOST_OPTIMIZERS = 8  # that step. Each look reads the model, and some scripts have an optimizer for each tensor.
 
@@ -21,7 +22,7 @@ class Roster:
         self._tally = tally
         self._by_id: dict[int, History] = {}  # by the optimizer's id
         self._built_at_line = Counter[str]()
-        self._watched: list[History] = []
+        self.watched: list[History] = []  # some may have lost their optimizers
 
     @property
     def histories(self) -> list[History]:
@@ -45,7 +46,7 @@ class Roster:
 
     def admit(self, history: History) -> None:
         """At its first step. It is watched if there is room."""
-        self._watched = [other for other in self._watched if other.optimizer() is not None]
-        history.is_watched = len(self._watched) < MOST_OPTIMIZERS
+        self.watched = [other for other in self.watched if other.optimizer() is not None]
+        history.is_watched = len(self.watched) < MOST_OPTIMIZERS
         if history.is_watched:
-            self._watched.append(history)
+            self.watched.append(history)
