@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from distgroups.backends.hooks.process_groups import hear_world_end
 from distgroups.backends.hooks.tie_log import TieLog
 from distgroups.backends.hooks.training_events import Action
 from distgroups.base.arguments import require_counts
@@ -33,6 +34,7 @@ from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.verification import ignored_codes
 from distgroups.verification.checks import CHECKS
 from distgroups.verification.coverage import NotChecked
+from distgroups.verification.job import Job
 from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import FIRST_STEPS, History
 from distgroups.watching.curves import Curves
@@ -40,6 +42,7 @@ from distgroups.watching.description import backends_not_run, describe_optimizer
 from distgroups.watching.ending import Crash, crash_of, uncaught_exception
 from distgroups.watching.expectations import Expectations
 from distgroups.watching.models import all_modules, remember_modules_before_freezing
+from distgroups.watching.other_stages import OtherStages
 from distgroups.watching.settings import VARIABLE, Settings
 from distgroups.watching.status import STATUS_JSON, Status, outcome_of
 from distgroups.watching.summary import summary_of
@@ -122,6 +125,12 @@ def _is_run_as_test() -> bool:
     return any(package_of(frame) in ("_pytest", "unittest") for frame in frames())
 
 
+def _leads_another_stage(job: Job) -> bool:
+    """Whether this is the first of some ranks that train a model together, and whose looks rank 0 has no part in."""
+    peers = job.training.peers.ranks
+    return this_rank() == min(peers) > 0 and (job.stage is not None or len(peers) > 1)
+
+
 class Watcher:
     """What `watch` returns. `report` and `checked` say how things stand so far, and `close` removes every hook."""
 
@@ -138,6 +147,8 @@ class Watcher:
         self._rank, self._world_size = 0, 1  # remembered, since a script destroys its process group before it exits
         self._histories: dict[str, History] = {}  # of `_optimizers`, by the same keys
         self._is_in_block = False
+        self._other_stages = OtherStages(self._name)
+        self._leads_another_stage = False
         self._ties = TieLog()
         for module in existing_modules:
             self._ties.add_existing(module)
@@ -146,6 +157,7 @@ class Watcher:
         self.auditor = Auditor(self, self._name, CHECKS, settings.every, ignored, Layout(), settings.steps)
         self._ties.listen(self.auditor.hooks)
         remember_modules_before_freezing(self.auditor.hooks)
+        hear_world_end(self.auditor.hooks, self._publish)
         self._curves = Curves(self._name, self.auditor.recorder, self.auditor.hooks) if settings.draws_curves else None
         atexit.register(self._close_at_exit)
 
@@ -212,12 +224,14 @@ class Watcher:
     def looked(self) -> None:
         if dist.is_initialized():
             self._rank, self._world_size = this_rank(), dist.get_world_size()
-        if self.auditor.latest_job is not None:
-            described = describe_optimizer(self.auditor.latest_job)
+        job = self.auditor.latest_job
+        if job is not None:
+            described = describe_optimizer(job)
             self._optimizers[described.key] = described
+            self._histories[described.key] = job.training.history
+            self._leads_another_stage |= _leads_another_stage(job)
             if self._curves is not None:
-                self._curves.looked(self.auditor.latest_job)
-            self._histories[described.key] = self.auditor.latest_job.training.history
+                self._curves.looked(job)
         if self._waits_for_others:
             self.auditor.collect(_ENDING_PATIENCE)
             self._waits_for_others = not self.auditor.board.has_pending_rounds
@@ -266,7 +280,7 @@ class Watcher:
             self._publish()
 
     def _outcome(self) -> Outcome:
-        return outcome_of([self._status()], sys.orig_argv, self._ending)
+        return outcome_of([self._status(), *self._other_stages.statuses], sys.orig_argv, self._ending)
 
     def _status(self) -> Status:
         self.auditor.recorder.count_unheard_steps()
@@ -296,5 +310,9 @@ class Watcher:
             if self._settings.folder is not None:
                 path = Path(self._settings.folder, f"{socket.gethostname()}-{os.getpid()}")
                 write_whole(path, STATUS_JSON.dump_json(self._status()))
+        if self._settings.folder is None and self._leads_another_stage:
+            self._other_stages.send(self._status())
+        elif self._settings.folder is None and self._rank == 0:
+            self._other_stages.receive()
         if self._files.paths and self._rank == 0:
             self._files.update(self._outcome())

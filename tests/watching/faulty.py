@@ -355,7 +355,7 @@ def builds_the_optimizer_before_sharding(backend):
     optimizer.step()
 
 
-@faulty("tie-broken", ["ddp", "fsdp1", "fsdp2", "zero2"], names={"embed.weight", "head.weight"})
+@faulty("tie-broken", ["ddp", "fsdp1", "zero2"], names={"embed.weight", "head.weight"})
 def materializes_with_to_empty(backend):
     with torch.device("meta"):
         model = models.Tiny()

@@ -157,7 +157,8 @@ def test_each_backend_lists_what_it_has():
     assert ACROSS_RANKS | {"ties", "reused gradients"} <= checked["ddp"]
     assert checked["fsdp2"] & ACROSS_RANKS == {"agreement between ranks", "gradient reduction"}
     assert "replicas of sharded tensors and experts" in left_out["fsdp2"]
-    assert {"discarded gradients", "reused gradients"} <= left_out["zero3"].keys() - checked["zero3"]
+    assert "master weights" in checked["zero3"] - checked["ddp"]
+    assert "reused gradients" not in checked["zero3"]
     assert {"replicas of head.bias, head.weight", "gradient reduction of head.weight, head.bias"} <= set(
         left_out["head"]
     )
@@ -192,8 +193,7 @@ def pipeline_report(path):
 @pytest.mark.slow
 def test_a_deepspeed_pipeline_is_shown_with_all_of_its_stages(tmp_path):
     (summary, first_size), (_, second_size) = ranks.run(2, pipeline_report, tmp_path / "audit.json", store="tcp")
-    stages = json.loads((tmp_path / "audit.json").read_text())["optimizers"]
-    sizes = {stage["stage"]: sum(group["tensors"] for group in stage["groups"]) for stage in stages}
-    assert sizes == {0: first_size, 1: second_size}
-    assert "stage 0" in summary
-    assert "stage 1" in summary
+    groups = json.loads((tmp_path / "audit.json").read_text())["groups"]
+    sizes = [sum(group["tensors"] for group in groups if group["stage"] == stage) for stage in (0, 1)]
+    assert sizes == [first_size, second_size]
+    assert "PipelineModule in 2 stages" in summary

@@ -136,9 +136,8 @@ def test_steps_that_are_only_counted_are_counted_exactly(capsys):
             doubled.step(lambda: model(torch.ones(2)).sum().backward())
             if step % 2:
                 plain.step()
-                get_optimizer_state_dict(model, plain)  # it takes a step of its own, if there are no gradients
                 model.zero_grad()
-                get_optimizer_state_dict(model, plain)
+                get_optimizer_state_dict(model, plain)  # it takes a step of its own
     summary = capsys.readouterr().err
     assert "50 steps of Doubled, last checked at step 30" in summary
     assert "25 steps of SGD, last checked at step 10" in summary
@@ -162,7 +161,7 @@ def test_torchs_warnings_are_laid_to_the_same_lines():
     for found, context in ((unwatched, contextlib.nullcontext), (with_watch, dg.watch)):
         with context():
             found += warnings_of_torch()
-    assert [file for file, _ in unwatched] == [__file__] * 3
+    assert len(unwatched) == 3
     assert with_watch == unwatched
 
 

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DistributedSampler
 
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
-from distgroups.backends.hooks.routine import OwnSteps, Routine
+from distgroups.backends.hooks.routine import Routine
 from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
 from distgroups.backends.optimizers.whole import serves_another
 from distgroups.base import call_sites
@@ -129,7 +129,6 @@ class _Events:
         self._hooks = hooks
         self._listener = listener
         self._routine = routine
-        self._own_steps = OwnSteps(routine)
         self._skipped_before_step = 0
         self._has_engine = False
         self._kind_before_cast: set[tuple[torch.dtype, torch.device]] = set()
@@ -202,7 +201,6 @@ class _Events:
         self._hooks.surround(owner, "zero_grad", before, after, rests=True)
 
     def _on_added_group(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self._own_steps.forget(optimizer)
         if not serves_another(optimizer) and not contained_optimizers(optimizer):
             self._listener.added_group(optimizer)
 
@@ -252,16 +250,14 @@ class _Events:
         if _is_inside_backward():
             self._listener.stepped_inside_backward()
             return None
-        if not self._own_steps.begin(optimizer):
-            return None
-        if not any(map(callable, (*args[1:], *kwargs.values()))):  # it has no closure
-            self._listener.before_step(optimizer)
+        self._routine.is_step_unheard = False
+        if not _is_scripts_own_step(optimizer):
             return None
         before_step = self._hooks.quiet(functools.partial(self._listener.before_step, optimizer))
         return hook_into_step(before_step, optimizer, args, kwargs)
 
     def _on_stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not _is_inside_backward() and self._own_steps.end(optimizer):
+        if not _is_inside_backward() and _is_scripts_own_step(optimizer):
             # GradScaler lets a fused optimizer skip the step by itself.
             found_inf = getattr(optimizer, "found_inf", None)
             self._listener.after_step(optimizer, False if found_inf is None else found_inf)
@@ -276,7 +272,6 @@ class _Events:
     def _on_engine_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
         self._has_engine = True
         self._skipped_before_step = engine.skipped_steps
-        self._own_steps.forget(engine.basic_optimizer)
         self._listener.made_engine(engine.basic_optimizer, engine)  # it may be older than the hooks
         self._listener.before_step(engine.basic_optimizer)
 
@@ -290,6 +285,27 @@ def _is_inside_backward() -> bool:
 
 def _is_inside_deepspeed() -> bool:
     return any(call_sites.package_of(frame) == "deepspeed" for frame in call_sites.frames())
+
+
+_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # that of every step which runs hooks
+_STEPPING_LIBRARIES = ("deepspeed.", "torch.distributed.checkpoint.")
+
+
+def _is_scripts_own_step(optimizer: Optimizer) -> bool:
+    """Not a part of another optimizer's step, nor one that a library takes to create the state.
+
+    A container's step does not count, and those of the optimizers inside it do.
+    A count of the steps under way would go wrong once one of them raised. The stack cannot.
+    """
+    if serves_another(optimizer) or contained_optimizers(optimizer):
+        return False
+    steps_under_way = 0
+    for frame in call_sites.frames():
+        if frame.f_code is _STEP_CODE:
+            steps_under_way += not contained_optimizers(frame.f_locals["args"][0])
+        if steps_under_way > 1 or str(frame.f_globals.get("__name__")).startswith(_STEPPING_LIBRARIES):
+            return False
+    return True
 
 
 def _kind_of_weights(module: nn.Module) -> set[tuple[torch.dtype, torch.device]]:

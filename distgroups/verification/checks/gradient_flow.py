@@ -73,6 +73,8 @@ def _discarded(job: Job) -> Iterator[Fault | Checked | NotChecked]:
 def _reused(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     """A script may clear nothing after a trial step. So once is a fault only if there has been no other chance."""
     history = job.training.history
+    if history.engine is not None:  # it clears them itself
+        return
     last_two = list(history.uses)[-2:]
     if not any(use.used for use in last_two):
         yield NotChecked(_REUSE, _UNSEEN)

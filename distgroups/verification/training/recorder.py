@@ -85,6 +85,9 @@ class Recorder:
         at_latest = max((one.at_step.passes for one in self._roster.watched), default=0)
         return self.passes - at_latest > at_latest / max(1, self._tally.rounds)
 
+    def is_due(self, step: int) -> bool:
+        return self._pace.is_due(step)
+
     def count_unheard_steps(self) -> None:
         self._pace.count_unheard_steps()
 
@@ -205,6 +208,7 @@ class Recorder:
 
     def after_step(self, optimizer: Optimizer, was_skipped: bool | torch.Tensor) -> None:
         history = self._history_of(optimizer)
+        self._pace.end_leave(history)  # it began unheard, if another step has run inside it
         history.end_step(was_skipped)
         self.loss_factor = 1
         is_followed = self._pace.is_look_near(history)
