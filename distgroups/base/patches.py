@@ -5,14 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, MutableMapping
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from distgroups.base.like_importlib_bootstrap import Function, Switch, surrounding, wrapping
+Function = Callable[..., Any]
+NOTHING_MORE = "nothing more"  # what `before` returns to `Patches.surround` if the other functions need not be called
 
 _ABSENT: Any = object()
 # For each wrapper that was undone while a later one covered it: what it had replaced.
 _UNDONE: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()
+
+
+class _Switch:
+    """torch.compile can trace a flag, and not a look into `_UNDONE`."""
+
+    is_on = True
 
 
 class Patches:
@@ -58,7 +66,7 @@ class Patches:
 
     def wrap(self, target: Any, name: str, wrapper: Function) -> None:
         """Make ``target.name(...)`` call ``wrapper(original, ...)``. Wrappers may be undone in any order."""
-        self._cover(target, name, functools.partial(wrapping, wrapper))
+        self._cover(target, name, functools.partial(_wrapping, wrapper))
 
     def surround(
         self,
@@ -72,13 +80,14 @@ class Patches:
 
         Unlike a wrapper, this adds no frame that a warning could be laid to. Returns a function that undoes it early.
         """
-        return self._cover(target, name, functools.partial(surrounding, before, after, on_result))
+        return self._cover(target, name, functools.partial(_surrounding, before, after, on_result))
 
-    def _cover(self, target: Any, name: str, make_cover: Callable[[Function, Switch], Function]) -> Callable[[], None]:
+    def _cover(self, target: Any, name: str, make_cover: Callable[[Function, _Switch], Function]) -> Callable[[], None]:
         original = getattr(target, name)
         replaced = _own_attribute(target, name)
-        switch = Switch()
+        switch = _Switch()
         cover = functools.wraps(original)(make_cover(original, switch))
+        cover.__code__ = _passed_over_by_warnings(cover.__code__)
 
         def uncover() -> None:
             switch.is_on = False
@@ -94,6 +103,40 @@ class Patches:
 
 # Patches that last as long as the process, because objects that rely on them may too.
 PROCESS_WIDE = Patches()
+
+
+def _wrapping(wrapper: Function, original: Function, switch: _Switch) -> Function:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not switch.is_on:
+            return original(*args, **kwargs)
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def _surrounding(
+    before: Function | None, after: Function | None, on_result: Function | None, original: Function, switch: _Switch
+) -> Function:
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        if not switch.is_on or (before is not None and before(*args, **kwargs) is NOTHING_MORE):
+            return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if after is not None and switch.is_on:
+            after(*args, **kwargs)
+        if on_result is not None and switch.is_on:
+            on_result(result, *args, **kwargs)
+        return result
+
+    return surrounded
+
+
+@functools.cache
+def _passed_over_by_warnings(code: CodeType) -> CodeType:
+    """A warning finds its caller by counting frames. Ours would take its place, and a filter by module would miss.
+
+    Python's `warnings` and `logging` count no frame whose file has both "importlib" and "_bootstrap" in its name.
+    """
+    return code.replace(co_filename=f"{code.co_filename} (as importlib._bootstrap)")
 
 
 def _own_attribute(target: Any, name: str) -> Any:

@@ -12,8 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from distgroups.base.imports import when_imported
-from distgroups.base.like_importlib_bootstrap import NOTHING_MORE
-from distgroups.base.patches import Patches
+from distgroups.base.patches import NOTHING_MORE, Patches
 
 Hook = Callable[..., Any]
 # Whether a hook is skipped while the hooks rest. A function is asked at each call, with the tuple of its positional
