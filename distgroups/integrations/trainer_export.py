@@ -39,5 +39,5 @@ def _gather_state_dict(original: Callable[..., Any], model: Any, *args: Any, **k
     tensors = dict(gather(catalog, model, to=0))
     if not tensors:
         return {}
-    aliases = {item.name: item.aliases for item in (*catalog.entries, *catalog.buffers)}
+    aliases = {entry.name: entry.aliases for entry in catalog} | {one.name: one.aliases for one in catalog.buffers}
     return {alias: tensor for name, tensor in tensors.items() for alias in aliases[name]} | others

@@ -151,8 +151,8 @@ class AllToAll:
 
     def _swap_with_all(self, sent: _Parcels, received: _Parcels) -> None:
         """gloo has connected all pairs already. It counts a send as a collective, and `watch` needs equal counts."""
-        sizes = [side.sizes(self.members) for side in (received, sent)]
-        dist.all_to_all_single(received.buffer, sent.buffer, *sizes, group=self._group)
+        received_sizes, sent_sizes = received.sizes(self.members), sent.sizes(self.members)
+        dist.all_to_all_single(received.buffer, sent.buffer, received_sizes, sent_sizes, group=self._group)
 
     def _swap_in_pairs(self, sent: _Parcels, received: _Parcels) -> None:
         """Under NCCL torch's all-to-all sends to every rank, if only 0 bytes, and each connection keeps GPU memory.

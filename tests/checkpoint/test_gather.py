@@ -37,6 +37,7 @@ def as_the_backend_gathers(names):
         assert digests == dg.digest(job.plan, {name: one.bfloat16() for name, one in expected.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", sorted(set(backends.WORLDS.values())))
 def test_it_gives_what_each_backend_gathers_itself(world):
     ranks.run(world, as_the_backend_gathers, [name for name, size in backends.WORLDS.items() if size == world])
@@ -90,6 +91,7 @@ def under_splits():
     assert [name for name, _ in last] == ["layers.3.experts.3.weight", "layers.3.experts.3.bias"]
 
 
+@pytest.mark.slow
 def test_experts_and_stages_come_under_global_names_and_go_into_another_split():
     ranks.run(4, under_splits)
 

@@ -54,6 +54,7 @@ def in_every_form():
             assert_identical(copy.weights(), expected)
 
 
+@pytest.mark.slow
 def test_it_takes_a_stream_or_a_mapping_from_all_ranks_or_from_one():
     ranks.run(3, in_every_form)
 
