@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from distgroups.base.errors import ConfigError
+from distgroups.base.errors import ConfigError, MissingExtraError
 from distgroups.reporting import as_json, as_markdown
 from distgroups.reporting.outcome import Ending, Outcome
 from distgroups.reporting.wording import DOCTYPE, MARK
@@ -114,7 +114,7 @@ def _renderer(path: Path) -> Callable[[Outcome], str]:
     try:
         from distgroups.reporting import as_html
     except ImportError as error:
-        raise ConfigError(
+        raise MissingExtraError(
             f"{path.name} needs matplotlib and Jinja2 ({error}). "
             "Run pip install 'distgroups[report]', or ask for a .md or a .json report."
         ) from error
