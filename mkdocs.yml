@@ -33,6 +33,7 @@ nav:
       - compare.md
       - watch.md
       - findings.md
+      - reports.md
       - codes.md
   - Training:
       - recipes.md
