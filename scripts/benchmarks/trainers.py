@@ -123,7 +123,7 @@ def with_trl(folder, name):
         "Reward": (answers, {}, {}),
         "KTO": (prompts | {"completion": texts[16:32], "label": [True, False] * 8}, {"ref_model": other}, {}),
         "GRPO": (prompts, rewarded, sampled),
-        "RLOO": (prompts, rewarded, sampled),
+        "RLOO": (prompts, rewarded, sampled | {"beta": 0.0}),
         "Distillation": (prompts, {"teacher_model": other}, {"max_completion_length": 6}),
         "OnlineDPO": (prompts, rewarded | {"ref_model": other}, {"max_new_tokens": 6}),
         "GKD": ({"messages": chats}, {"teacher_model": other}, {"max_new_tokens": 6, "lmbda": 1.0}),

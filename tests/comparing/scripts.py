@@ -138,6 +138,29 @@ def a_contrastive_loss_through_all_gather(backend, is_faulty):
     Run(backend, Towers()).train(loss=loss)
 
 
+@fault("gradient-wrong", "tp")
+def a_partial_gradient_under_tensor_parallelism(backend, is_faulty):
+    model = Model()
+    model.sharpness = nn.Parameter(torch.ones(1))  # over the hidden units, which are split
+
+    def scale(module, inputs, hidden):
+        return hidden * model.sharpness
+
+    run = Run(backend if dist.get_world_size() > 1 else "ddp", model)
+    model.blocks[0].mlp.up.register_forward_hook(scale)
+    run.train(loader(sampler=range(96)), before_step=lambda: is_faulty or dist.all_reduce(model.sharpness.grad))
+
+
+@fault("gradient-scaled")
+def one_modules_gradients_summed_once_more(backend, is_faulty):
+    def sum_again():
+        for param in run.module.blocks[0].mlp.parameters() if is_faulty else ():
+            dist.all_reduce(param.grad)
+
+    run = Run(backend)
+    run.train(before_step=sum_again)
+
+
 @fault("clip-differs", "fsdp1")
 def a_norm_over_one_shard(backend, is_faulty):
     run = Run(backend)

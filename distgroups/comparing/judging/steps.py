@@ -111,7 +111,8 @@ def _gradient_difference(pair: StepPair, gaps: list[Gap]) -> Difference:
         sentences = [
             f"the gradient is {how_far(wrong)}, but the step draws random numbers ({', '.join(generators)}), "
             f"and {other} draws others.",
-            "To compare, draw the noise in the dataset, as a part of each sample, or turn it off.",
+            "To compare, draw the noise in the dataset, as a part of each sample, or turn it off. "
+            "Where the model samples, pass --against a launch with the same ranks and accumulation.",
         ]
         return Difference(pair.finding(codes.NOT_COMPARED, sentences, "backward"))
     is_certain = finding.code != codes.GRADIENT_WRONG and pair.runs.precision == "fp32" and len(wrong) > 1
