@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -117,8 +118,10 @@ def _check(request: Request) -> None:
 
 
 def _require_place_for_record(path: Path) -> None:
-    if not os.access(path.absolute().parent, os.W_OK):
-        raise ConfigError(f"Cannot write the record to {path}: its folder is missing or read-only.")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"Cannot write the record to {path}: its folder cannot be made, or is read-only.")
     if path.exists() and not (path.is_file() and path.stat().st_size == 0):
         try:
             record_file.read(path)

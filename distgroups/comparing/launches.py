@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
+import shlex
 import subprocess
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+import psutil
 
 from distgroups.comparing.settings import (
     SECONDS_TO_BE_ENDED,
@@ -23,6 +23,8 @@ from distgroups.comparing.settings import (
     read_json,
     write_json,
 )
+from distgroups.reporting.redaction import command_without_secrets
+from distgroups.watching import handover
 from distgroups.watching.ending import ENDING_SIGNALS
 from distgroups.watching.launcher import POLL_SECONDS, launched
 
@@ -78,10 +80,20 @@ def _run(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(POLL_SECONDS)
             relay.pass_on()
-            if not was_cut_off and any(folder.waiting.iterdir()):
+            is_due = any(folder.waiting.iterdir())
+            family = _family_of(job.pid) if job.returncode is None else []
+            unhooked = _python_without_hooks(family)
+            if unhooked is not None:
+                _kill(family)
+                job.wait()
+                raise CannotCompareError(
+                    f"The command replaces PYTHONPATH, so `{unhooked}` cannot be recorded, and was stopped. "
+                    "Add to the path instead, as in PYTHONPATH=src:$PYTHONPATH."
+                )
+            if is_due and not was_cut_off:
                 was_cut_off = True
-                killed = _kill_with_descendants(job.pid) if job.returncode is None else []
-                _release_others(folder, set(map(process_name, killed)))
+                _kill(family)
+                _release_others(folder, {process_name(process.pid) for process in family})
     for number in relay.received:
         if number in ENDING_SIGNALS:
             raise SystemExit(128 + number)
@@ -96,25 +108,34 @@ def _release_others(folder: RunFolder, killed: set[str]) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _kill_with_descendants(pid: int) -> list[int]:
+def _family_of(pid: int) -> list[psutil.Process]:
+    """The process and its descendants, parents first."""
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _kill(family: Sequence[psutil.Process]) -> None:
     """Parents first, so that no shell goes on to its next line. The job shares our process group."""
-    children = defaultdict(list)
-    for child, parent in _parents():
-        children[parent].append(child)
-    family = [pid]
-    for member in family:
-        family += children[member]
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(member, signal.SIGKILL)
-    return family
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
-def _parents() -> Iterator[tuple[int, int]]:
-    """Each process's id with its parent's. A slim container has no `ps`, and macOS no /proc."""
-    if not os.path.isdir("/proc/self"):
-        for line in subprocess.check_output(["ps", "-A", "-o", "pid=,ppid="], text=True).splitlines():
-            child, parent = line.split()
-            yield int(child), int(parent)
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            yield int(path.name), int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])
+def _python_without_hooks(family: Sequence[psutil.Process]) -> str | None:
+    """The command of a Python for which a shell has replaced PYTHONPATH. It would train on, and save.
+
+    What a Python starts, such as a compiler's workers, may have a path of its own.
+    """
+    under_python = set()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            if process.ppid() in under_python:
+                under_python.add(process.pid)
+            elif os.path.basename(process.exe()).lower().startswith("python"):
+                under_python.add(process.pid)
+                if handover.has_lost_startup_folder(process.environ()):
+                    return shlex.join(command_without_secrets(process.cmdline()))
+    return None

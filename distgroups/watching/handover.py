@@ -40,6 +40,10 @@ def unpack() -> None:
         os.environ.update(json.loads(base64.urlsafe_b64decode(os.environ[_PACKED])))
 
 
+def has_lost_startup_folder(environment: Mapping[str, str]) -> bool:
+    return _PACKED in environment and _STARTUP_FOLDER not in environment.get("PYTHONPATH", "").split(os.pathsep)
+
+
 def with_startup_folder(python_path: str) -> str:
     return os.pathsep.join(filter(None, [_STARTUP_FOLDER, _without_startup_folder(python_path)]))
 

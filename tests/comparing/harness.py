@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import linecache
+import os
 import tempfile
 from pathlib import Path
 
@@ -77,16 +78,24 @@ def _end():
 def _record(settings, script):
     if not settings.may_save:
         Scratch(RunFolder(settings.folder).scratch, settings.started_at).guard_files(PROCESS_WIDE)
-    with contextlib.suppress(_Ended):
-        process = RecordedProcess(settings, _end)
-        try:
-            script()
-        except Exception as error:
-            if settings.alone is None:
-                raise
-            process.note_failure(error)
-        else:
-            process.finish_quietly()
+    try:
+        with contextlib.suppress(_Ended):
+            _record_script(settings, script)
+    finally:
+        if any(RunFolder(settings.folder).reasons.iterdir()):
+            os._exit(1)  # the command would end all ranks, of which some may wait for this one
+
+
+def _record_script(settings, script):
+    process = RecordedProcess(settings, _end)
+    try:
+        script()
+    except Exception as error:
+        if settings.alone is None:
+            raise
+        process.note_failure(error)
+    else:
+        process.finish_quietly()
 
 
 class Forked:
@@ -99,7 +108,7 @@ class Forked:
 
     @staticmethod
     def _launch(script, world, env, settings):
-        ranks.run(world, _record, settings, script, env=env)
+        ranks.run(world, _record, settings, script, env=env, may_die=range(world))
         return 0
 
 

@@ -44,7 +44,7 @@ finally:
         (["--resumed", "python 'train.py"], "Cannot read the command"),
         (["--resumed", "true", "--steps", "1"], "Raise --steps"),
         (["--record", "train.py"], "replaces only a record"),
-        (["--record", "missing/a.rec"], "its folder is missing"),
+        (["--record", "train.py/a.rec"], "its folder cannot be made"),
         (["--record", "a.rec", "--report", "a.rec"], "would replace the record"),
         (["--report", "train.py"], "replaces only a report"),
         (["--against-record", "train.py"], "train.py"),
@@ -66,6 +66,15 @@ def test_a_command_that_does_not_train_does_not_pass(cli, tmp_path, command, rea
     assert (status, finding["code"]) == (1, "not-compared")
     assert reason in finding["message"]
     assert printed.startswith(f"distgroups compare will run 3 steps of\n  {command}\n")
+
+
+def test_a_python_whose_path_a_shell_has_replaced_is_stopped_before_it_saves(cli, tmp_path):
+    saves = f"import time; time.sleep(60); open('{tmp_path}/saved', 'w')"
+    script = f'export PYTHONPATH=src; {sys.executable} -c "{saves}"; touch {tmp_path}/went-on'
+    status, printed = cli("compare", "--", "bash", "-c", script)
+    assert status == 1
+    assert "not-compared: The command replaces PYTHONPATH" in printed
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.launch
@@ -118,6 +127,6 @@ def test_files_are_guarded_from_the_first_line_and_a_shell_does_not_go_on(tmp_pa
         path.parent.mkdir(exist_ok=True)
         path.write_text("the real one")
     job = ["bash", "-c", f"{sys.executable} train.py; rm stage0.pt"]
-    command = [sys.executable, "-m", "distgroups", "compare", "--record", "a.rec", "--", *job]
+    command = [sys.executable, "-m", "distgroups", "compare", "--record", "new/a.rec", "--", *job]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
     assert [path.read_text() for path in files] == ["the real one"] * 4
