@@ -207,6 +207,13 @@
         A tie spans two FSDP units or was split by tensor parallelism. Or it was made after `fully_shard`, with
         unequal shards or after the first forward pass.
       remedy: Keep the tied modules in one unit. With tensor parallelism, tie them again after parallelizing.
+    rows-misordered:
+      cause: >-
+        FSDP2 shards the dimension that tensor parallelism has interleaved, as with transformers' `packed_colwise` under
+        `fsdp_size`. torch's placements then misdescribe the shards, so `from_pretrained` loads the rows in the wrong order.
+      remedy: >-
+        Use `colwise_gather_output` for that layer, or leave out FSDP. `dg.load`, `dg.save` and `dg.gather` have the right
+        order, so a job that uses only those can ignore the code.
     tie-declared:
       cause: The transformers config declares a tie that the model lacks.
       remedy: Call `tie_weights()`, pass `ensure_weight_tying=True` to PEFT, or correct the config.

@@ -58,7 +58,9 @@ class Monitor:
     def is_first_rank(self) -> bool:
         return not dist.is_initialized() or dist.get_rank(self._layout.group) == 0
 
-    def verify(self, model: nn.Module | None = None, optimizers: Any = None, *, values: bool = True) -> Report:
+    def verify(
+        self, model: nn.Module | None = None, optimizers: Any = None, *, values: bool = True, ignore: Iterable[str] = ()
+    ) -> Report:
         report = verify(
             self.plan,
             model,
@@ -66,7 +68,7 @@ class Monitor:
             values=values,
             timeout=self.timeout,
             layout=self._layout,
-            ignore=self.ignored,
+            ignore=[*self.ignored, *ignore],
             raise_on_error=self._raise_on_error,
         )
         if not self._raise_on_error:  # otherwise verify has raised or warned

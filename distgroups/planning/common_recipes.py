@@ -88,6 +88,8 @@ def layer_decay(
         else:
             registrations = _registrations_in_stack(catalog, stack)
         found = 1 + max((one.layer for one in registrations.values() if one.layer is not None), default=-1)
+        if num_layers is None and catalog.stage is not None:
+            raise PlanError("a pipeline stage cannot tell how deep the whole model is. Pass num_layers.")
         blocks = found if num_layers is None else num_layers
         if not blocks:
             raise PlanError("no repeated blocks were found. Give the parameters a layer through overrides.")

@@ -174,6 +174,7 @@ class Piece(NamedTuple):
     """This rank's part of a tensor.
 
     `data` has the shape ``region.sizes`` and is the live memory: writing to it changes the tensor.
+    A rank that is not among the `replicas` has a spare copy, which is written to but never saved or counted.
     """
 
     region: AnyRegion

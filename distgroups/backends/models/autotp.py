@@ -94,8 +94,7 @@ class AutoTp:
             return rank_set([this_rank()])
         if is_even:
             return self.same_batch
-        # The ranks cut it at different places. The first one's cuts count, so the others only need never come first.
-        return rank_set({min(self.same_batch), this_rank()})
+        return rank_set([min(self.same_batch)])  # the ranks cut it at different places, and the first one's cuts count
 
     @reads("deepspeed")
     def _shard_region(self, param: torch.Tensor) -> AnyRegion:

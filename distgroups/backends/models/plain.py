@@ -81,7 +81,8 @@ class PlainAdapter(Adapter):
         return id(tensor) in self._in_ddp
 
     def reduces_gradient(self, tensor: torch.Tensor) -> bool:
-        return len(self.spread(tensor).holders) > 1
+        # Trainer hooks what was added to a model after `from_pretrained` had sharded it, such as adapters.
+        return len(self.spread(tensor).holders) > 1 or "_replicated_grad_hook_registered" in tensor.__dict__
 
     @reads("torch")
     def broadcast_buffers(self) -> list[torch.Tensor]:

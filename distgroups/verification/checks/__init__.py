@@ -12,6 +12,7 @@ from distgroups.verification.checks import (
     gradient_flow,
     gradients,
     initialization,
+    interleaving,
     masters,
     members,
     memory,
@@ -31,6 +32,7 @@ from distgroups.verification.checks import (
 CHECKS: tuple[Check[Any], ...] = (
     *agreement.CHECKS,
     *structure.CHECKS,
+    *interleaving.CHECKS,
     *memory.CHECKS,
     *replicas.CHECKS,
     *initialization.CHECKS,
