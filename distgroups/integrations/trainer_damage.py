@@ -59,7 +59,7 @@ def _require_finished(folder: Path) -> None:
     if not (folder / TRAINER_STATE).exists():
         raise DamagedCheckpointError(f"{folder} has no {TRAINER_STATE}, so its save or a copy of it was not finished.")
     with reading(file_at(folder / TRAINER_STATE)) as file:
-        json.loads(file.read(0, file.size))
+        json.loads(file.read_whole())
 
 
 def _require_our_digests(save: Path, ranks: Ranks) -> None:

@@ -22,6 +22,8 @@ from distgroups.checkpoint.foreign.opening import open_foreign
 from distgroups.checkpoint.foreign.positions import NameGroups, trainers_groups
 from distgroups.checkpoint.loading.load import apply_load, check_load
 from distgroups.checkpoint.state.job import Job
+from distgroups.checkpoint.storage.interface import explained
+from distgroups.checkpoint.storage.locations import storage_at
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
 from distgroups.integrations.trainer_files import Format
@@ -130,7 +132,7 @@ class Resumer:
     def _format_of(self, folder: Path) -> Format:
         """Collective. The first rank decides, so that all take the same steps even if some cannot see the files."""
         ranks = self._ranks()
-        with ranks.fail_at_next_collective():
+        with ranks.fail_at_next_collective(), explained("read", storage_at(folder)):
             saved_as = trainer_files.format_of(folder).name if ranks.is_first else None
         return Format[ranks.broadcast(saved_as)]
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from distgroups.backends.optimizers import suitability
-from distgroups.backends.optimizers.whole import making_delegate
+from distgroups.backends.optimizers.whole import making_delegate, serves_another
 from distgroups.base.errors import ConfigError
+from distgroups.base.patches import Patches
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.optim.trial import why_tensors_are_not_independent
@@ -76,13 +77,31 @@ def sample_optimizer(make: Factory, param_groups: Sequence[ParamGroup], catalog:
         real = param_group["params"][0]
         params = [nn.Parameter(torch.zeros((2,) * ndim, dtype=real.dtype, device=real.device)) for ndim in name_by_ndim]
         samples.append({**param_group, "params": params, "param_names": list(name_by_ndim.values())})
-    with making_delegate():
-        return make(samples)
+    return _made(make, samples)
 
 
 def checked_optimizer(make: Factory, param_groups: list[ParamGroup]) -> torch.optim.Optimizer:
-    with making_delegate():
-        return _checked(make(param_groups), param_groups)
+    return _checked(_made(make, param_groups), param_groups)
+
+
+def _made(make: Factory, param_groups: list[ParamGroup]) -> Any:
+    with making_delegate(), Patches() as patches:
+        patches.wrap(torch.optim.Optimizer, "add_param_group", _add_beside_first)
+        return make(param_groups)
+
+
+def _add_beside_first(add: Callable[..., None], optimizer: torch.optim.Optimizer, param_group: ParamGroup) -> None:
+    """torch searches all earlier groups for each new one's tensors, in quadratic time. A plan's groups share none."""
+    earlier = optimizer.param_groups
+    if not earlier or not serves_another(optimizer):  # which another thread may be building
+        add(optimizer, param_group)
+        return
+    optimizer.param_groups = earlier[:1]
+    try:
+        add(optimizer, param_group)
+        earlier += optimizer.param_groups[1:]
+    finally:
+        optimizer.param_groups = earlier
 
 
 def _checked(optimizer: Any, param_groups: Sequence[ParamGroup]) -> torch.optim.Optimizer:

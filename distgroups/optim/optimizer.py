@@ -82,7 +82,11 @@ class WholeTensorOptimizer(Delegating):
         self._is_consolidated = False  # since the last step
 
         # Without defaults at first, so that no group gets those of another group's optimizer.
-        super().__init__(param_groups_of(plan, model, label=optimizer, takes_flat_shards=True), {})
+        first, *others = param_groups_of(plan, model, label=optimizer, takes_flat_shards=True)
+        super().__init__([first], {})
+        if others:  # torch goes through all the groups for each that it adds, so it is given only the last
+            self.param_groups += others[:-1]
+            super().add_param_group(others[-1])
         self._groups = list(self.param_groups)  # while it steps, ZeRO shows only one in `param_groups`
         self._planned = [options_of(param_group) for param_group in self._groups]
         by_label: dict[str | None, list[ParamGroup]] = defaultdict(list)

@@ -21,6 +21,7 @@ from distgroups.ranks import heartbeat
 from distgroups.ranks.exchange import Exchange
 from distgroups.ranks.failures import Failure
 from distgroups.ranks.hashes import ranks_by_value, short_hash
+from distgroups.ranks.patience import DEFAULT_SECONDS, Patience
 from distgroups.ranks.rounds import Reducer
 from distgroups.ranks.sets import Replicas, common_ranks, first_replica, rank_set
 
@@ -53,6 +54,7 @@ class Ranks:
         require_timeout(timeout)
         self.operation = operation
         self.timeout = timeout
+        self.patience = Patience(timeout)
         self.rank = this_rank()
         self.members = [self.rank]
         self._process_group: Any = process_group
@@ -72,7 +74,7 @@ class Ranks:
     @classmethod
     def alone(cls, operation: str) -> Ranks:
         """This process by itself, also within a job."""
-        return cls(operation, None, timeout=1.0, is_alone=True)
+        return cls(operation, None, timeout=DEFAULT_SECONDS, is_alone=True)
 
     def among_members(self, replicas: Replicas) -> frozenset[int]:
         return self._member_set if replicas is None else common_ranks(replicas, self._member_set)
@@ -99,7 +101,7 @@ class Ranks:
                 self._require_present(self._exchange.meet())  # or nobody could hear the beats
             listening = heartbeat.heard_by(self._exchange.beat)
         try:
-            with listening:
+            with listening, self.patience.applied():
                 yield
         except Exception as error:
             if error is self._raised_everywhere:

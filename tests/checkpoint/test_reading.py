@@ -68,7 +68,7 @@ def resumes_from_a_store(wrap, url):
 
 def test_a_sharded_resume_reads_each_byte_once_in_at_most_ten_requests(tmp_path):
     for requests, nbytes in ranks.run(2, resumes_from_a_store, jobs.fsdp2, f"store://{tmp_path}"):
-        assert len(requests) <= 14, requests
+        assert len(requests) <= 10, requests
         assert nbytes == pytest.approx(3 * WEIGHT_BYTES / 2, rel=0.05)
 
 

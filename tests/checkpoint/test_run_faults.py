@@ -87,7 +87,7 @@ def test_a_rank_killed_at_any_change_leaves_the_old_step_or_the_new(scheme, vict
 
 
 def refuse():
-    raise ConnectionError("503 Slow Down")
+    raise PermissionError("403 Forbidden")
 
 
 def failing(folder):
@@ -124,7 +124,7 @@ def failing(folder):
 def test_a_failed_or_partial_write_is_raised_on_every_rank_at_the_next_call(tmp_path):
     said = ranks.same(ranks.run(2, failing, tmp_path))
     assert [message[:9] for message in said] == ["On rank 1"] * 2 + ["On rank 0"] * 2
-    assert all("503" in message for message in said[::2])
+    assert all("403" in message for message in said[::2])
     assert all("only 100 of" in message for message in said[1::2])
     assert Marked(tmp_path).run.steps() == [4]
 

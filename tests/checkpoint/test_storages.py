@@ -64,12 +64,12 @@ def test_an_upload_in_parts_appears_whole_or_leaves_nothing(s3_endpoint, bucket,
 
         def fail(method, *args, failing=failing, **kwargs):
             if method == failing and kwargs.get("PartNumber") != 1:
-                raise ConnectionResetError("the connection broke")
+                raise PermissionError("the keys have expired")
             return call_s3(method, *args, **kwargs)
 
         monkeypatch.setattr(s3, "call_s3", fail)
         run.save(2)
-        with pytest.raises(dg.CheckpointError, match="the connection broke"):
+        with pytest.raises(dg.CheckpointError, match="the keys have expired"):
             run.wait()
         assert s3.find(bucket) == files
         assert not s3.list_multipart_uploads(bucket.removeprefix("s3://"))
@@ -124,7 +124,7 @@ def test_a_save_that_fails_at_any_request_leaves_one_whole_checkpoint(fault, tmp
             if is_struck and next(counter) == requests:
                 if fault == "partial":
                     return 10
-                raise ConnectionError("503 Slow Down")
+                raise PermissionError("403 Forbidden")
 
         with monkeypatch.context() as patch:
             patch.setattr(ObjectStore, "before", strike)

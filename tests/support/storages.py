@@ -45,7 +45,7 @@ def use_s3(endpoint):
     """Call it in each process that is to reach the server."""
     os.environ.update(s3_environment(endpoint))
     fsspec.config.conf["s3"] = {"endpoint_url": endpoint, "key": "testing", "secret": "testing"}
-    return fsspec.filesystem("s3")
+    return fsspec.filesystem("s3", use_listings_cache=False)  # the instance that distgroups gets
 
 
 @pytest.fixture
@@ -60,6 +60,8 @@ def bucket(s3_endpoint):
 class ObjectStore(AbstractFileSystem):
     """`store:///some/folder/key`. A file appears whole, a folder is only a prefix, and nothing is renamed or copied.
 
+    It keeps listings as adlfs does: `info` answers from that of the parent, which invalidating a path leaves.
+
     Set `ObjectStore.before` to a function of the operation and the path. For "put" it may return a length to keep.
     """
 
@@ -72,11 +74,23 @@ class ObjectStore(AbstractFileSystem):
         return None
 
     def ls(self, path, detail=True, **kwargs):
+        if (cached := self.dircache.get(path)) is not None:
+            return cached
         ObjectStore.before("list", path)
-        found = [self._describe(child) for child in Path(path).iterdir()]
-        return [entry for entry in found if entry is not None]
+        found = [entry for entry in map(self._describe, Path(path).iterdir()) if entry is not None]
+        if found:
+            self.dircache[path] = found
+        return found
+
+    def invalidate_cache(self, path=None):
+        if path is None:
+            self.dircache.clear()
+        else:
+            self.dircache.pop(path, None)
 
     def info(self, path, **kwargs):
+        if (cached := self._ls_from_cache(path)) is not None:
+            return next((entry for entry in cached if entry["name"] == path), {"name": path, "type": "directory"})
         ObjectStore.before("head", path)
         entry = self._describe(Path(path))
         if entry is None:

@@ -83,7 +83,10 @@ def _write_tensors(tensors: Mapping[str, StoredTensor], writer: FileWriter) -> d
 
 
 def _text_of(source: FileLocation | bytes) -> str:
-    return b"".join(_blocks_of(source)).decode(errors="replace")
+    if isinstance(source, bytes):
+        return source.decode(errors="replace")
+    with reading(source) as file:
+        return file.read_whole().decode(errors="replace")
 
 
 def _blocks_of(source: FileLocation | bytes) -> Iterator[bytes]:

@@ -140,7 +140,7 @@ def _deepspeed_tag(folder: Storage) -> Storage | None:
     if folder.exists(_LATEST) and _LATEST in folder.list_files():
         location = FileLocation(folder, _LATEST)
         with reading(location) as file:
-            name = file.read(0, file.size).decode().strip()
+            name = file.read_whole().decode().strip()
         tag = folder.subfolder(file_inside(folder, name).name)
         if not _is_tag(tag):
             raise CheckpointError(f"{location.path} names {name}, which holds no model. Pass the folder of one tag.")
@@ -208,7 +208,7 @@ def _read_weights(folder: Storage, name: str, request: Request, open_files: cont
         if not name.endswith(".json"):
             return dict(_read_state(folder, name, "model"))
         with reading(FileLocation(folder, name)) as file:
-            shards = dict.fromkeys(json.loads(file.read(0, file.size))["weight_map"].values())
+            shards = dict.fromkeys(json.loads(file.read_whole())["weight_map"].values())
         return {key: one for shard in shards for key, one in read_archive(file_inside(folder, shard)).items()}
 
 
@@ -229,6 +229,6 @@ def other_files(folder: Storage, tag: Storage | None = None) -> OtherFiles:
 
 def _trainers_step(folder: Storage) -> int:
     with reading(FileLocation(folder, TRAINER_STATE)) as file:
-        state = file.read(0, file.size)
+        state = file.read_whole()
     with expecting("Trainer's state", folder.path(TRAINER_STATE)):
         return json.loads(state)["global_step"]

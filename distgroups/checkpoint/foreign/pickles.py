@@ -25,7 +25,7 @@ import torch
 from zlib_ng import zlib_ng  # its CRC is ten times as fast as the standard library's
 
 from distgroups.base.errors import CheckpointError
-from distgroups.checkpoint.storage.interface import StoredFile
+from distgroups.checkpoint.storage.interface import StoredFile, require_small
 from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.blocks import Extent
 from distgroups.checkpoint.stored.files import File, damaged_file
@@ -167,6 +167,7 @@ def read_archive(location: FileLocation, start: int = 0, length: int | None = No
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    require_small(info.filename, info.file_size)
     if info.CRC == _NO_CRC:
         del info.CRC  # zipfile compares the CRC of each member that has one
     return archive.read(info)
@@ -175,7 +176,7 @@ def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
 def read_pickle(location: FileLocation) -> Any:
     """What `pickle.dump` wrote."""
     with _unpickling(location) as file:
-        return _Unpickler(io.BytesIO(file.read(0, file.size))).load()
+        return _Unpickler(io.BytesIO(file.read_whole())).load()
 
 
 @contextlib.contextmanager

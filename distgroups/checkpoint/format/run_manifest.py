@@ -126,10 +126,6 @@ class RunManifest(SealedRecord):
         return numbers
 
     @property
-    def not_finite_keys(self) -> list[str]:
-        return self.nan_keys + self.inf_keys
-
-    @property
     def users_objects(self) -> list[str]:
         """Those of `objects` that are neither random state nor a backend's."""
         return list(filter(_USERS_OBJECT.fullmatch, self.objects))

@@ -27,6 +27,7 @@ from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan, catalog_of
 from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.patience import Patience
 from distgroups.sharding.checksum import ALGORITHMS, Algorithm
 from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.pieces import Piece
@@ -71,7 +72,7 @@ def digest(
         return _digest_model(catalog, subject, dtype, algorithm, layout, open_ranks("digest", layout.group, timeout))
     if isinstance(subject, Mapping):
         return _digest_checkpoint(catalog, _of_mapping(subject), dtype, algorithm)
-    with Checkpoint.open(subject) as checkpoint:
+    with Patience(timeout).applied(), Checkpoint.open(subject) as checkpoint:
         return _digest_checkpoint(catalog, checkpoint, dtype, algorithm)
 
 

@@ -30,6 +30,7 @@ from distgroups.checkpoint.storage.locations import Location, absolute, storage_
 from distgroups.checkpoint.stored.steps import StepFolder, candidates, first_to_take, step_folders
 from distgroups.planning import Plan, catalog_of
 from distgroups.ranks.collectives import Ranks, require_timeout
+from distgroups.ranks.patience import Patience
 from distgroups.sharding.layout import Layout, resolve_layout
 
 
@@ -146,7 +147,6 @@ class Checkpoints:
             return 0
         self.extra = folder.manifest.model.extra
         self._run_id = folder.manifest.run_id
-        self._retention.after_resume(folder, is_rollback=step is not None, ranks=ranks)
         # An unbroken run made its iterators long ago, so making them anew must not move the generators on.
         preserved = functools.partial(self._objects.random.preserved, self._objects.generators)
         around_resumed_iterators(self._patches, preserved)
@@ -161,6 +161,9 @@ class Checkpoints:
         Example:
             run.save(step + 1, extra={"loss": loss.item()})
         """
+        self._save(step, extra, makes_room=True)
+
+    def _save(self, step: int, extra: Mapping[str, Any] | None, makes_room: bool) -> None:
         self._join()
         ranks = self._open_ranks("save")
         with ranks.fail_at_next_collective():
@@ -179,9 +182,9 @@ class Checkpoints:
         self._run_id = self._run_id or snapshot.save_id
         writer = Writer(snapshot, extra, self._run_id, self._retention, background_ranks)
         if snapshot.disk.is_shared_by_all or self._is_known_to_resume:
-            self._in_flight = BackgroundSave([writer.write, writer.remove_outdated])
+            self._in_flight = BackgroundSave([functools.partial(writer.write, makes_room), writer.remove_outdated])
         else:
-            writer.write()
+            writer.write(makes_room)
             self._require_resumable(writer, ranks)
             self._in_flight = BackgroundSave([writer.remove_outdated])
         self._step_saved_since_training, self._last_extra = step, values.encode(extra)
@@ -217,16 +220,24 @@ class Checkpoints:
         if not signalled_ranks and not failed_ranks:
             self._step_saved_since_training = None
             return False
-        self._join()
         with ranks.fail_at_next_collective():
-            self._give_notes()
             extra_data.require_storable(extra or {})
             has_new_extra = extra is not None and values.encode({**extra, "step": step}) != self._last_extra
         if ranks.broadcast(has_new_extra) or step != self._step_saved_since_training:
-            self.save(step, extra)
-            self.wait()
+            self._save_urgently(step, extra)
+        self.wait()
         self._signals.is_answered = True
         return True
+
+    def _save_urgently(self, step: int, extra: Mapping[str, Any] | None) -> None:
+        """The job is about to be killed, so nothing is deleted first, unless the save fails without that room."""
+        with self._retention.hurried():
+            self._join()
+        try:
+            self._save(step, extra, makes_room=False)
+            self._join()
+        except CheckpointError:
+            self.save(step, extra)
 
     def wait(self) -> None:
         """Wait for the save in flight. If it has failed, this raises on every rank, once.
@@ -244,8 +255,8 @@ class Checkpoints:
         Example:
             run.steps()  # [500, 1000, 1500]
         """
-        with explained("read", self._root):
-            return sorted({folder.step for folder in self._sound_folders() if folder.is_whole})
+        with Patience(self._timeout).applied(), explained("read", self._root):
+            return sorted({folder.step for folder in self._sound_folders() if folder.skimmed().is_whole})
 
     def path(self, step: int | None = None) -> str:
         """The folder of a step, or of the newest good one, for `load`, `digest` and the commands. It does not wait.
@@ -253,7 +264,7 @@ class Checkpoints:
         Example:
             dg.load(plan, other_model, run.path(500))
         """
-        with explained("read", self._root):
+        with Patience(self._timeout).applied(), explained("read", self._root):
             folder = first_to_take(candidates(self._sound_folders(), step), [])
         if folder is None:
             of_step = "" if step is None else f" of step {step}"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format import names, saved_folder
 from distgroups.checkpoint.format.run_manifest import MANIFEST, STEP_FOLDER
-from distgroups.checkpoint.storage.interface import Storage
+from distgroups.checkpoint.storage.interface import OversizedFileError, Storage
 from distgroups.checkpoint.stored.steps import StepFolder
 
 _PACKED = r"\.(tar|tgz|zip|7z|gz|bz2|xz|zst|pkl|pickle|joblib|npz|h5|msgpack)"  # these may hold anything
@@ -84,7 +84,8 @@ def _unexplained(files: Iterable[str]) -> list[str]:
 
 def _is_checkpoint_file(folder: Storage, name: str) -> bool:
     if name == MANIFEST:  # data sets have such a file too
-        return not folder.exists(name) or b'"tensor_sets"' in folder.read_bytes(name)
+        with contextlib.suppress(OversizedFileError):
+            return not folder.exists(name) or b'"tensor_sets"' in folder.read_bytes(name)
     return _CHECKPOINT_FILE.fullmatch(name) is not None
 
 

@@ -45,7 +45,8 @@ def resume_newest(
     def check(folder: StepFolder) -> Restore:
         return Restore(folder, wanted, job, layout, objects, ranks)
 
-    restore = _newest_to_pass(check, retention.root, wanted.step, retention.damaged, ranks)
+    folders = _listed_by_first(retention.root, ranks)
+    restore = _newest_to_pass(check, retention.root, folders, wanted.step, retention.damaged, ranks)
     if restore is None:
         return None
     with restore:
@@ -59,6 +60,7 @@ def resume_newest(
     with ranks.fail_together():  # a warning may be set to raise
         if ranks.is_first:
             restore.warn_of_what_is_lost(dropped)
+    retention.after_resume(restore.folder, folders, is_rollback=wanted.step is not None, ranks=ranks)
     return restore.folder
 
 
@@ -69,15 +71,25 @@ def newest_extra(root: Storage, ranks: Ranks) -> dict[str, Any] | None:
         read_back(folder, ranks)
         return folder.manifest.model.extra
 
-    return _newest_to_pass(check, root, None, set(), ranks)
+    return _newest_to_pass(check, root, _listed_by_first(root, ranks), None, set(), ranks)
+
+
+def _listed_by_first(root: Storage, ranks: Ranks) -> list[StepFolder]:
+    """Empty on the other ranks. A collective must follow."""
+    with ranks.fail_at_next_collective(long_running=True), explained("read", root):
+        return steps.step_folders(root) if ranks.is_first else []
 
 
 def _newest_to_pass(
-    check: Callable[[StepFolder], _Checked], root: Storage, step: int | None, damaged: set[str], ranks: Ranks
+    check: Callable[[StepFolder], _Checked],
+    root: Storage,
+    folders: list[StepFolder],
+    step: int | None,
+    damaged: set[str],
+    ranks: Ranks,
 ) -> _Checked | None:
     """Collective. The first rank proposes folders until all have passed one. Those that fail join `damaged`."""
-    with ranks.fail_at_next_collective(long_running=True), explained("read", root):
-        remaining = steps.candidates(steps.step_folders(root) if ranks.is_first else [], step)
+    remaining = steps.candidates(folders, step)
     passed_over: list[str] = []
     while True:
         with ranks.fail_at_next_collective(long_running=True), explained("read", root):

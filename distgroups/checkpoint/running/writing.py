@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from distgroups.checkpoint.saving.description import make_description, make_mani
 from distgroups.checkpoint.saving.own_copies import differing, write_rank_file
 from distgroups.checkpoint.storage.interface import explained
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.storage.outages import patiently
 from distgroups.checkpoint.stored import steps
 from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.ranks.collectives import Ranks
@@ -50,9 +52,9 @@ class Writer:
         self._name = run_manifest.step_folder(snapshot.step, snapshot.save_id)
         self.folder = StepFolder.in_run(self._root, self._name)
 
-    def write(self) -> None:
+    def write(self, makes_room: bool) -> None:
         try:
-            self._retention.before_save(self._snapshot.disk, self._ranks)
+            self._retention.before_save(self._snapshot.disk, self._ranks, makes_room)
             self._write()
             if self._retention.keep == 1:  # there will be no other to fall back on
                 self._read_back()
@@ -81,7 +83,7 @@ class Writer:
                 storage.sync()
         joined = join_parts(self._snapshot, ranks)
         with ranks.fail_at_next_collective(long_running=True), self._explained():
-            file_record = self._write_own_file(joined)
+            file_record = patiently(functools.partial(self._write_own_file, joined))
         table = _Table(*ranks.reduce(file_record, _join_files))
         # The first rank's manifest is the one that a resume goes by, so it comes last.
         if not self._snapshot.disk.is_shared_by_all:

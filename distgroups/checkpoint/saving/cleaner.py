@@ -15,6 +15,7 @@ from distgroups.checkpoint.huggingface.peft_files import find_adapter_files
 from distgroups.checkpoint.storage.claims import Claim
 from distgroups.checkpoint.storage.interface import PARTIAL, Storage
 from distgroups.ranks.heartbeat import beat
+from distgroups.ranks.patience import Patience
 
 Saves = Mapping[str, Manifest | None]  # by id. One that was killed early, or is damaged, has no manifest.
 
@@ -76,7 +77,8 @@ class SaveCleaner:
         """Remove files under names that a later job may use too."""
         for name in file_names:
             if not self._storage.can_rename:
-                self._storage.remove([name])
+                with Patience(0).applied():  # after an outage, the name may be a later job's
+                    self._storage.remove([name])
                 continue
             aside = names.staged_file(self._own_id, f"old-{name}")
             try:

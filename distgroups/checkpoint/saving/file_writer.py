@@ -63,7 +63,7 @@ class FileWriter(contextlib.AbstractContextManager["FileWriter"]):
         """Begin the next file if none is open. One whose tensors are all empty is finished by that."""
         while self._file is None and self._waiting:
             planned = self._waiting.popleft()
-            self._file = self._storage.create(planned.name)
+            self._file = self._storage.create(planned.name, planned.layout.size)
             self._file.write(planned.layout.header_bytes)
             self._bytes_due = planned.data_bytes
             self._finish_if_full()

@@ -48,7 +48,8 @@ def staged_save(storage: Storage, plan: FilePlan, subgroup: list[int] | None, ra
                 )
         yield StagedSave(storage, plan, claimed, replacement, ranks)
     except BaseException as error:
-        replacement.abort()
+        with ranks.patience.applied():
+            replacement.abort()
         if isinstance(error, CheckpointError):
             # A job that takes the folder over removes this save's files, so the first error may be only a symptom.
             with ranks.fail_together():

@@ -1,8 +1,8 @@
 """Which job may write to a folder: the last that began to. So a dead job never keeps its restart out.
 
 A claim is an empty file with a number in its name. A job writes one above all that it finds, and removes the
-others before it does anything else. So a job whose file still exists has had no successor. That needs no lock,
-no rename and no room on the disk.
+others before it does anything else. So a job whose file still exists has had no successor. That needs no lock
+and no room on the disk.
 
 A successor may come just after a check. So a job first lists what it means to delete, and then checks.
 """
@@ -52,6 +52,7 @@ class Claim:
         number = 1 + max((file.number for file in self._files()), default=0)
         host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         own = _ClaimFile(number, secrets.token_hex(6), os.getpid(), host)
+        self._folder.require_writable(self._name(own._replace(number=_FINISHED)))
         self._folder.write_bytes(self._name(own), b"")
         others = [file for file in self._files() if file != own]
         outranked = [own] if any(file > own for file in others) else others

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError
+from distgroups.base.text import byte_size
 from distgroups.ranks.heartbeat import beat
 
 PARTIAL = ".partial"  # ends the name of a file that waits for its place, so that no loader picks it up
 _WRITE_BYTES = 8 << 20
+_MAX_WHOLE_BYTES = 1_000_000_000  # of anything that is read into memory at once, such as a manifest
 
 
 class ShortFileError(OSError):
@@ -18,6 +21,24 @@ class ShortFileError(OSError):
 
     def __init__(self) -> None:
         super().__init__("the file ends too early")
+
+
+class OversizedFileError(OSError):
+    """What would be read whole is too large for that."""
+
+
+def require_small(what: str, size: int) -> None:
+    if size > _MAX_WHOLE_BYTES:
+        limit = byte_size(_MAX_WHOLE_BYTES)
+        raise OversizedFileError(f"{what} has {byte_size(size)}, and the limit for what is read whole is {limit}")
+
+
+class Listing(NamedTuple):
+    """What is directly in a folder, sorted by name."""
+
+    files: dict[str, int]  # with their sizes. NFS may give an old size here, and gives the true one for an open file.
+    folders: list[str]
+    links: set[str]  # those of either that are symbolic links
 
 
 class StoredFile(ABC):
@@ -40,6 +61,11 @@ class StoredFile(ABC):
 
     def read(self, offset: int, length: int) -> bytes:
         return bytes(self.view(offset, length))
+
+    def read_whole(self, what: str = "it") -> bytes:
+        """`what` names it in the error for a file that is too large."""
+        require_small(what, self.size)
+        return self.read(0, self.size)
 
 
 class NewFile(ABC):
@@ -90,12 +116,8 @@ class Storage(ABC):
         """False if the location turns out to be a file, or nothing."""
 
     @abstractmethod
-    def list_files(self) -> dict[str, int]:
-        """The size of each file that is directly in the folder, sorted by name. Empty if there is no folder."""
-
-    @abstractmethod
-    def list_folders(self) -> list[str]:
-        """Those directly in the folder, sorted."""
+    def listing(self) -> Listing:
+        """Empty if there is no folder."""
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -108,8 +130,8 @@ class Storage(ABC):
         """Make it and those above it, unless they exist."""
 
     @abstractmethod
-    def create(self, name: str) -> NewFile:
-        """Begin a file under a name that no file has."""
+    def create(self, name: str, size: int = 0) -> NewFile:
+        """Begin a file under a name that no file has. A large one needs its `size`, to be cut into few enough parts."""
 
     @abstractmethod
     def publish(self, staged: str, name: str) -> None:
@@ -120,8 +142,8 @@ class Storage(ABC):
         """Make a small file that appears whole or not at all, and is durable."""
 
     @abstractmethod
-    def remove(self, names: Sequence[str]) -> None:
-        """Remove those of the files that exist. A link is not followed."""
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove those of the files that exist. A link is not followed. Names are drawn only as they are needed."""
 
     @abstractmethod
     def remove_folder(self) -> None:
@@ -139,15 +161,24 @@ class Storage(ABC):
     def sync(self) -> None:  # noqa: B027 (optional)
         """Make the folder's names durable."""
 
+    def require_writable(self, scratch_name: str) -> None:  # noqa: B027 (optional)
+        """Raise if it lacks what a save needs. It may make and remove files whose names start with `scratch_name`."""
+
     # What follows from the above.
 
+    def list_files(self) -> dict[str, int]:
+        return self.listing().files
+
+    def list_folders(self) -> list[str]:
+        return self.listing().folders
+
     def write_bytes(self, name: str, data: bytes) -> None:
-        with self.create(name) as file:
+        with self.create(name, len(data)) as file:
             file.write(data)
 
     def read_bytes(self, name: str) -> bytes:
         with contextlib.closing(self.open(name)) as file:
-            return file.read(0, file.size)
+            return file.read_whole(name)
 
 
 @contextlib.contextmanager

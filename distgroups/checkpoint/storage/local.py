@@ -6,16 +6,18 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from distgroups.checkpoint.storage.flushing import FlushedFile
-from distgroups.checkpoint.storage.interface import PARTIAL, NewFile, Storage, StoredFile
+from distgroups.checkpoint.storage.interface import PARTIAL, Listing, NewFile, Storage, StoredFile
 from distgroups.checkpoint.storage.local_file import LocalFile
 from distgroups.ranks.heartbeat import beat
 
 _NFS_MEMORY_SECONDS = 65.0  # a little over the default of its acdirmax
 _POLL_SECONDS = 0.1
+# These say nothing against a file system. A save frees room later, and a rival job may remove a scratch file.
+_INCIDENTAL = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT, errno.ESTALE)
 
 
 class LocalStorage(Storage):
@@ -34,11 +36,11 @@ class LocalStorage(Storage):
         _wait_if_listed(self._folder)
         return self._folder.is_dir()
 
-    def list_files(self) -> dict[str, int]:
-        return {entry.name: _size_of(entry) for entry in self._entries() if not entry.is_dir()}
-
-    def list_folders(self) -> list[str]:
-        return [entry.name for entry in self._entries() if entry.is_dir()]
+    def listing(self) -> Listing:
+        entries = self._entries()
+        files = {entry.name: _size_of(entry) for entry in entries if not entry.is_dir()}
+        folders = [entry.name for entry in entries if entry.name not in files]
+        return Listing(files, folders, {entry.name for entry in entries if entry.is_symlink()})
 
     def exists(self, name: str) -> bool:
         _wait_if_listed(self._folder / name)
@@ -57,7 +59,7 @@ class LocalStorage(Storage):
                 os.mkdir(self._folder)
                 parent.sync()
 
-    def create(self, name: str) -> NewFile:
+    def create(self, name: str, size: int = 0) -> NewFile:
         _wait_if_listed((self._folder / name).parent)
         return FlushedFile(self._folder / name)
 
@@ -71,7 +73,7 @@ class LocalStorage(Storage):
         self.publish(name + PARTIAL, name)
         self.sync()
 
-    def remove(self, names: Sequence[str]) -> None:
+    def remove(self, names: Iterable[str]) -> None:
         for name in names:
             (self._folder / name).unlink(missing_ok=True)
             beat()
@@ -98,6 +100,28 @@ class LocalStorage(Storage):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+    def require_writable(self, scratch_name: str) -> None:
+        """A mounted bucket, as of mountpoint-s3, would fail only in a large file or at the end of the save."""
+        scratch, renamed = self._folder / scratch_name, self._folder / (scratch_name + PARTIAL)
+        scratch_file = open(scratch, "xb", buffering=0)  # noqa: SIM115 (a failure to make it has another cause)
+        try:
+            with scratch_file:
+                scratch_file.write(b"0")
+                os.fsync(scratch_file.fileno())
+                scratch_file.write(b"0")
+            os.replace(scratch, renamed)
+            scratch = renamed
+        except OSError as error:
+            if error.errno not in _INCIDENTAL:
+                raise OSError(
+                    error.errno,
+                    f"a trial file could not be flushed, extended and renamed there ({error.strerror or error}). "
+                    "If that is a mounted bucket, pass the bucket's URL instead, such as s3://bucket/folder",
+                ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                scratch.unlink()
 
     def _entries(self) -> list[os.DirEntry[str]]:
         _wait_if_listed(self._folder)

@@ -5,45 +5,47 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import glob
+import itertools
 import posixpath
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
-from fsspec.spec import AbstractBufferedFile
 
 from distgroups.base.errors import CheckpointError, MissingExtraError
-from distgroups.checkpoint.storage.interface import NewFile, ShortFileError, Storage, StoredFile
+from distgroups.checkpoint.storage.interface import Listing, NewFile, ShortFileError, Storage, StoredFile
+from distgroups.checkpoint.storage.outages import as_os_error, patiently
+from distgroups.checkpoint.storage.uploads import FsspecUpload
 from distgroups.ranks.heartbeat import beat
 
 _REQUEST_BYTES = 32 << 20
 _RETRY_SECONDS = (0.1, 0.5, 2.0)
+_BULK_NAMES = 1000  # the most that S3 deletes in one request
+_FEW_NAMES = 3  # for so many, a request in bulk and the listing after it save nothing
 _Answer = TypeVar("_Answer")
 
 
-@contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
-    """Each store's client has errors of its own, such as botocore's for a refused connection."""
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+def _request(method: Callable[..., _Answer], *args: Any, **kwargs: Any) -> _Answer:
+    return patiently(as_os_error()(functools.partial(method, *args, **kwargs)))
 
 
 def _info(file_system: Any, path: str) -> dict[str, Any]:
-    file_system.invalidate_cache(path)  # fsspec keeps listings for ever, and other ranks write too
-    return file_system.info(path)
+    file_system.invalidate_cache()  # fsspec keeps listings for ever, and answers for a path from that of its folder
+    return _request(file_system.info, path)
 
 
 def _list(file_system: Any, folder: str) -> dict[str, dict[str, Any]]:
-    file_system.invalidate_cache(folder)
-    listed = file_system.ls(folder, detail=True)
+    file_system.invalidate_cache()
+    listed = _request(file_system.ls, folder, detail=True)
     inside = [entry for entry in listed if entry["name"].strip("/") != folder.strip("/")]
     return dict(sorted({posixpath.basename(entry["name"].rstrip("/")): entry for entry in inside}.items()))
+
+
+def _is_link(entry: dict[str, Any]) -> bool:
+    return bool(entry.get("islink")) or entry.get("type") == "link"
 
 
 def _doubting_404(request: Callable[[], _Answer], witness: Callable[[], object], path: str) -> _Answer:
@@ -63,20 +65,18 @@ def _doubting_404(request: Callable[[], _Answer], witness: Callable[[], object],
 class FsspecFile(StoredFile):
     """Each read asks for just its range."""
 
-    @_as_os_error()
     def __init__(self, file_system: Any, path: str) -> None:
         self._file_system = file_system
         self._path = path
         self.size = self._ask(functools.partial(_info, file_system, path))["size"]
 
-    @_as_os_error()
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset + len(buffer) > self.size:
             raise ShortFileError
         for start in range(0, len(buffer), _REQUEST_BYTES):
             part = buffer[start : start + _REQUEST_BYTES]
             span = {"start": offset + start, "end": offset + start + len(part)}
-            data = self._ask(functools.partial(self._file_system.cat_file, self._path, **span))
+            data = self._ask(functools.partial(_request, self._file_system.cat_file, self._path, **span))
             if len(data) != len(part):
                 raise OSError(errno.EIO, f"{len(data)} bytes came in answer to a request for {len(part)}")
             part[:] = data
@@ -88,41 +88,6 @@ class FsspecFile(StoredFile):
     def _ask(self, request: Callable[[], _Answer]) -> _Answer:
         folder, name = posixpath.split(self._path)
         return _doubting_404(request, lambda: name in _list(self._file_system, folder), self._path)
-
-
-class FsspecUpload(NewFile):
-    @_as_os_error()
-    def __init__(self, file_system: Any, path: str) -> None:
-        self._file_system = file_system
-        self._path = path
-        self._file = file_system.open(path, "wb")
-        self._size = 0
-
-    @_as_os_error()
-    def append(self, block: memoryview) -> None:
-        self._file.write(block)
-        self._size += len(block)
-
-    @_as_os_error()
-    def finish(self) -> None:
-        try:
-            self._file.close()
-        except Exception:
-            self.abandon()  # or the store would keep the parts, unseen
-            raise
-        stored_size = _info(self._file_system, self._path)["size"]
-        if stored_size != self._size:
-            name = posixpath.basename(self._path)
-            raise OSError(errno.EIO, f"only {stored_size} of the {self._size} bytes of {name} arrived")
-        beat()
-
-    def abandon(self) -> None:
-        with contextlib.suppress(Exception):
-            if isinstance(self._file, AbstractBufferedFile):
-                self._file.closed = True  # or closing it, as the garbage collector does, would finish the upload
-                self._file.discard()
-            else:
-                self._file.close()
 
 
 class FsspecStorage(Storage):
@@ -138,6 +103,8 @@ class FsspecStorage(Storage):
         """Endpoints and keys come from the environment or from fsspec's configuration."""
         try:
             file_system, folder = fsspec.core.url_to_fs(url)
+            if file_system.async_impl:  # all threads share it, so one could cache a listing just after it was cleared
+                file_system, _ = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except ImportError as error:
             raise MissingExtraError(f"{url} needs another package: {error}") from error
         except Exception as error:
@@ -153,11 +120,11 @@ class FsspecStorage(Storage):
     def is_folder(self) -> bool:
         return self._describe(self._folder).get("type") == "directory"
 
-    def list_files(self) -> dict[str, int]:
-        return {name: entry["size"] for name, entry in self._entries().items() if entry["type"] != "directory"}
-
-    def list_folders(self) -> list[str]:
-        return [name for name, entry in self._entries().items() if entry["type"] == "directory"]
+    def listing(self) -> Listing:
+        entries = self._entries()
+        files = {name: entry["size"] for name, entry in entries.items() if entry["type"] != "directory"}
+        folders = [name for name in entries if name not in files]
+        return Listing(files, folders, {name for name, entry in entries.items() if _is_link(entry)})
 
     def exists(self, name: str) -> bool:
         return bool(self._describe(self._path_of(name)))
@@ -165,18 +132,21 @@ class FsspecStorage(Storage):
     def open(self, name: str) -> StoredFile:
         return FsspecFile(self._file_system, self._path_of(name))
 
-    @_as_os_error()
     def make_folder(self) -> None:
         # In an object store `makedirs` makes nothing but the bucket, and a misspelt one must not be made.
-        if self._file_system.exists(self._bucket):
-            self._file_system.makedirs(self._folder, exist_ok=True)
+        if _request(self._file_system.exists, self._bucket):
+            _request(self._file_system.makedirs, self._folder, exist_ok=True)
 
-    def create(self, name: str) -> NewFile:
-        return FsspecUpload(self._file_system, self._path_of(name))
+    def create(self, name: str, size: int = 0) -> NewFile:
+        return FsspecUpload(self._file_system, self._path_of(name), size, functools.partial(self._require_size, name))
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        patiently(functools.partial(super().write_bytes, name, data))
 
     def publish(self, staged: str, name: str) -> None:
+        """It waits out no outage, since a later job may have taken the name by then."""
         source = self.open(staged)
-        with self.create(name) as target:
+        with self.create(name, source.size) as target:
             for start in range(0, source.size, _REQUEST_BYTES):
                 target.write(source.view(start, min(_REQUEST_BYTES, source.size - start)))
         self.remove([staged])
@@ -184,21 +154,23 @@ class FsspecStorage(Storage):
     def put(self, name: str, data: bytes) -> None:
         self.write_bytes(name, data)
 
-    @_as_os_error()
-    def remove(self, names: Sequence[str]) -> None:
-        for name in names:  # `rm` would take the brackets and stars in a folder's name for a pattern
-            with contextlib.suppress(FileNotFoundError):
-                self._file_system.rm_file(self._path_of(name))
-            beat()
+    def remove(self, names: Iterable[str]) -> None:
+        # Only the asynchronous file systems, which the object stores' are, do more in `rm` than one after another.
+        batch_size = _BULK_NAMES if self._file_system.async_impl else 1
+        remaining = iter(names)
+        while batch := list(itertools.islice(remaining, batch_size)):
+            for name in self._left_by_bulk_removal(batch):
+                with contextlib.suppress(FileNotFoundError):
+                    _request(self._file_system.rm_file, self._path_of(name))
+                beat()
 
     def remove_folder(self) -> None:
         if not self._entries():
-            with contextlib.suppress(OSError), _as_os_error():  # in an object store it went with its last file
+            with contextlib.suppress(OSError), as_os_error():  # in an object store it went with its last file
                 self._file_system.rmdir(self._folder)
 
-    @_as_os_error()
     def require_reachable(self) -> None:
-        if isinstance(self._file_system, MemoryFileSystem) or self._file_system.exists(self._bucket):
+        if isinstance(self._file_system, MemoryFileSystem) or _request(self._file_system.exists, self._bucket):
             return
         try:
             with contextlib.suppress(PermissionError):  # the keys may be good for one prefix only
@@ -207,8 +179,7 @@ class FsspecStorage(Storage):
             raise OSError(errno.ENOENT, f"there is no bucket {self._bucket}") from error
 
     def is_link(self, name: str) -> bool:
-        info = self._describe(self._path_of(name))
-        return bool(info.get("islink")) or info.get("type") == "link"
+        return _is_link(self._describe(self._path_of(name)))
 
     @property
     def _bucket(self) -> str:
@@ -218,7 +189,22 @@ class FsspecStorage(Storage):
     def _path_of(self, name: str) -> str:
         return posixpath.join(self._folder, name)
 
-    @_as_os_error()
+    def _require_size(self, name: str, size: int) -> None:
+        stored_size = _info(self._file_system, self._path_of(name))["size"]
+        if stored_size != size:
+            raise OSError(errno.EIO, f"only {stored_size} of the {size} bytes of {posixpath.basename(name)} arrived")
+
+    def _left_by_bulk_removal(self, names: list[str]) -> list[str]:
+        """A listing tells which are left: s3fs hides each file's failure, and some stores have no such request."""
+        paths = [self._path_of(name) for name in names]
+        if len(names) <= _FEW_NAMES or any(map(glob.has_magic, paths)):  # `rm` would take those for patterns
+            return names
+        with contextlib.suppress(OSError):
+            _request(self._file_system.rm, paths)
+        beat()
+        listed = self._entries()
+        return [name for name in names if name.partition("/")[0] in listed]
+
     def _describe(self, path: str) -> dict[str, Any]:
         """Empty if there is nothing. fsspec's `exists` takes a failure to ask for a no."""
         try:
@@ -226,7 +212,6 @@ class FsspecStorage(Storage):
         except FileNotFoundError:
             return {}
 
-    @_as_os_error()
     def _entries(self) -> dict[str, dict[str, Any]]:
         try:
             return _doubting_404(functools.partial(_list, self._file_system, self._folder), self.is_folder, self._url)

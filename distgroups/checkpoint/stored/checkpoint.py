@@ -16,7 +16,7 @@ from distgroups.base.text import listing, name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.checkpoint.format import names, run_manifest
 from distgroups.checkpoint.format.manifest import Manifest, damaged_manifest
-from distgroups.checkpoint.format.saved_folder import current_save_id, read_manifest
+from distgroups.checkpoint.format.saved_folder import NOT_AS_WRITTEN, current_save_id, read_manifest
 from distgroups.checkpoint.format.tilings import restore_tilings
 from distgroups.checkpoint.storage.interface import Storage, explained
 from distgroups.checkpoint.storage.locations import FileLocation, Location, file_at, storage_at
@@ -24,6 +24,7 @@ from distgroups.checkpoint.stored.own_files import OwnFile, StoredValue
 from distgroups.checkpoint.stored.rank_files import RankFiles
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.steps import running_checkpoint_at
+from distgroups.ranks.patience import Patience
 from distgroups.sharding.checksum import ALGORITHMS, LATEST, Algorithm
 
 Paths = Location | Sequence[Location]
@@ -59,7 +60,9 @@ class Checkpoint:
         if not paths:
             raise CheckpointError("The list of checkpoint files is empty.")
         with contextlib.ExitStack() as open_files:
-            yield _open_while_replaced(paths, with_optimizer, open_files)
+            with Patience.current().applied():  # one for all the tries
+                checkpoint = _open_while_replaced(paths, with_optimizer, open_files)
+            yield checkpoint
 
     @classmethod
     def of_run(cls, files: RankFiles, other_model: str | None = None) -> Checkpoint:
@@ -241,7 +244,7 @@ def _main_file_of(path: Location) -> FileLocation | None:
 def _read_weight_map(index: FileLocation) -> dict[str, FileLocation]:
     try:
         weight_map = dict(json.loads(index.storage.read_bytes(index.name))["weight_map"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+    except (*NOT_AS_WRITTEN, ValueError, LookupError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{index.path} is not a safetensors index ({error!r}). Copy it again.") from error
     return {key: file_inside(index.storage, name) for key, name in weight_map.items()}
 

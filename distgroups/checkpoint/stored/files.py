@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zipfile
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -76,12 +77,13 @@ def reading(location: FileLocation, opened: StoredFile | None = None) -> Iterato
 
 
 def damaged_file(location: FileLocation, cause: object, advice: str = "") -> CheckpointError:
-    """A failure that may pass, as a network's does, is no `DamagedCheckpointError`, so a resume does not fall back."""
+    """A storage's failure is no damage: a resume does not fall back for an outage or a denied permission."""
     if isinstance(cause, FileNotFoundError):
         return DamagedCheckpointError(
             f"{location.path} is missing. Every rank must be able to read the whole checkpoint."
         )
-    may_pass = isinstance(cause, OSError) and not isinstance(cause, ShortFileError)
-    return (CheckpointError if may_pass else DamagedCheckpointError)(
-        f"{location.path} is truncated, damaged or unreadable ({cause}). Copy it again. {advice}".strip()
-    )
+    if isinstance(cause, zipfile.BadZipFile) and isinstance(cause.__context__, OSError):
+        cause = cause.__context__  # zipfile takes a failure to read the end of a file for a bad archive
+    if isinstance(cause, OSError) and not isinstance(cause, ShortFileError):
+        return CheckpointError(f"Cannot read {location.path}: {cause.strerror or cause}.")
+    return DamagedCheckpointError(f"{location.path} is truncated or damaged ({cause}). Copy it again. {advice}".strip())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +24,19 @@ from distgroups.checkpoint.format.run_manifest import (
     RunManifest,
     rank_file,
 )
-from distgroups.checkpoint.storage.interface import ShortFileError, Storage
+from distgroups.checkpoint.storage.interface import Listing, OversizedFileError, ShortFileError, Storage
 from distgroups.checkpoint.storage.locations import FileLocation
+
+
+class NotFinite(NamedTuple):
+    """The parameters and the optimizer state that hold NaN, and those that hold inf."""
+
+    nan_keys: list[str]
+    inf_keys: list[str]
+
+    @property
+    def all_keys(self) -> list[str]:
+        return self.nan_keys + self.inf_keys
 
 
 class StepFolder:
@@ -86,6 +98,8 @@ class StepFolder:
         path = self.storage.path(MANIFEST)
         try:
             return RunManifest.from_bytes(self.storage.read_bytes(MANIFEST), path)
+        except OversizedFileError as error:
+            raise DamagedCheckpointError(f"{path} is no manifest of ours: {error}.") from error
         except (FileNotFoundError, ShortFileError) as error:
             raise DamagedCheckpointError(
                 f"{path} is missing. The save or a copy of it was not finished, a link leads nowhere, "
@@ -101,6 +115,10 @@ class StepFolder:
             return None
 
     @functools.cached_property
+    def not_finite(self) -> NotFinite:
+        return NotFinite(self.manifest.nan_keys, self.manifest.inf_keys)
+
+    @functools.cached_property
     def damage(self) -> str | None:
         """What is wrong with it, as far as its manifest and the sizes of its files show."""
         try:
@@ -111,19 +129,39 @@ class StepFolder:
         # Where each node has a disk of its own, the other nodes' files are not expected here.
         disks = {manifest.files[number].disk for number in numbers if rank_file(number) in self.files} or {0}
         expected = {rank_file(n): manifest.files[n].size for n in numbers if manifest.files[n].disk in disks}
-        faulty = [name for name, size in expected.items() if self.files.get(name) != size]
+        faulty = [name for name, size in expected.items() if not self._has_size(name, size)]
         return f"In {self.storage.path()}, {listing(faulty, 3)} are missing or truncated." if faulty else None
 
     @property
     def is_whole(self) -> bool:
         return self.is_finished and self.damage is None
 
+    def skimmed(self) -> StepFolder:
+        """The same, with what its manifest tells and without the manifest. Thousands of those would fill the memory."""
+        if self.run_id is not None:
+            self.damage, self.not_finite  # noqa: B018 (they are cached)
+            with contextlib.suppress(AttributeError):  # it was skimmed before
+                del self.manifest
+        return self
 
-def step_folders(root: Storage) -> list[StepFolder]:
-    """Newest first. A link that leads nowhere is among them."""
-    dead_links = [name for name in root.list_files() if STEP_FOLDER.fullmatch(name) and root.is_link(name)]
-    found = [name for name in root.list_folders() if STEP_FOLDER.fullmatch(name)] + dead_links
-    return sorted((StepFolder.in_run(root, name) for name in found), key=lambda folder: -folder.step)
+    def _has_size(self, name: str, size: int) -> bool:
+        """NFS may list the size that a file had while another node wrote it. Opening the file asks the server."""
+        if name not in self.files or self.files[name] == size:
+            return name in self.files
+        with contextlib.suppress(FileNotFoundError), contextlib.closing(self.storage.open(name)) as file:
+            return file.size == size
+        return False
+
+
+def step_folders(root: Storage, listed: Listing | None = None) -> list[StepFolder]:
+    """Newest first. A link that leads nowhere is among them. `listed` saves listing the root again."""
+    listed = listed or root.listing()
+    found = []
+    for name in filter(STEP_FOLDER.fullmatch, [*listed.folders, *sorted(listed.links & listed.files.keys())]):
+        folder = StepFolder.in_run(root, name)
+        folder.is_link = name in listed.links
+        found.append(folder)
+    return sorted(found, key=lambda folder: -folder.step)
 
 
 class Candidate(NamedTuple):
@@ -141,7 +179,7 @@ def candidates(folders: Sequence[StepFolder], step: int | None = None) -> Iterat
                 continue
             if step is None and ABANDONED in folder.marks:
                 yield Candidate(folder, "A later save has taken its place, as after a rollback.")
-            elif step is None and folder.is_whole and folder.manifest.not_finite_keys:
+            elif step is None and folder.is_whole and folder.not_finite.all_keys:
                 yield Candidate(folder, diverged().get(folder.name))
             else:
                 yield Candidate(folder, folder.damage)
@@ -164,24 +202,23 @@ def warn_of_passed_over(taken: StepFolder, reasons: Sequence[str]) -> None:
 def divergences(folders: Iterable[StepFolder]) -> dict[str, str]:
     """By name, those with NaN or inf that an older one of their run lacks. What all have had is no divergence."""
     found = {}
-    last_good: dict[str, RunManifest] = {}  # by run
+    last_good: dict[str | None, StepFolder] = {}  # by run
     in_line = [folder for folder in folders if not folder.is_abandoned and folder.run_id is not None]
-    for folder in sorted(in_line, key=lambda folder: (folder.step, len(folder.manifest.not_finite_keys))):
-        manifest = folder.manifest
-        reason = divergence(manifest, last_good.get(manifest.run_id, manifest))
+    for folder in sorted(in_line, key=lambda folder: (folder.step, len(folder.not_finite.all_keys))):
+        reason = divergence(folder, last_good.get(folder.run_id, folder))
         if reason is None:
-            last_good[manifest.run_id] = manifest
+            last_good[folder.run_id] = folder
         else:
             found[folder.name] = reason
     return found
 
 
-def divergence(newer: RunManifest, older: RunManifest) -> str | None:
+def divergence(newer: StepFolder, older: StepFolder) -> str | None:
     """Which tensors hold NaN or inf, and did not in the older one."""
-    nan_keys = sorted(set(newer.nan_keys).difference(older.nan_keys))
-    inf_keys = sorted(set(newer.inf_keys).difference(older.inf_keys))
+    nan_keys = sorted(set(newer.not_finite.nan_keys).difference(older.not_finite.nan_keys))
+    inf_keys = sorted(set(newer.not_finite.inf_keys).difference(older.not_finite.inf_keys))
     # A weight that the older one lacks may have been a mask all along.
-    stored = {tensor.key for tensor in older.tensors} if inf_keys else set()
+    stored = {tensor.key for tensor in older.manifest.tensors} if inf_keys else set()
     inf_keys = [key for key in inf_keys if key in stored or key.startswith(OPTIMIZER)]
     if not nan_keys and not inf_keys:
         return None
