@@ -24,12 +24,14 @@ def _blocks(outcome: Outcome) -> Iterator[str]:
     yield wording.MARK
     yield f"## {_SIGNS[verdict.tone]} distgroups {outcome.tool}: {_prose(verdict.title)}"
     yield _fenced(wording.command_line(outcome), "sh")
-    compared_with = "" if outcome.reference is None else f" Compared with {_code(outcome.reference)}."
-    yield _prose(verdict.detail) + compared_with
+    if verdict.detail:
+        yield _prose(verdict.detail)
+    if outcome.reference is not None:
+        yield f"Compared with {_code(outcome.reference)}."
     yield from map(_prose, outcome.remarks)
     for finding in wording.shown_findings(outcome):
         yield from _finding(finding)
-    if outcome.distances:
+    if wording.furthest(outcome):
         yield "### Furthest from the reference"
         yield _table(wording.DISTANCE_COLUMNS, map(wording.distance_row, wording.furthest(outcome)), names_at=[0])
     yield from _groups(outcome)

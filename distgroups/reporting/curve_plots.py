@@ -123,3 +123,5 @@ def _label_axes(axes: Axes, steps: Sequence[int], values: np.ndarray, is_logarit
     elif not is_logarithmic:
         axes.set_ylim(min(0, 1.08 * np.nanmin(values)), 1.08 * max(0, np.nanmax(values)) or 1)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        if 0.001 <= axes.get_ylim()[1] < 1e6:  # all in one notation
+            axes.yaxis.set_major_formatter("{x:g}")

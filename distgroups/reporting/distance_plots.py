@@ -20,7 +20,6 @@ _WITHIN = LinearSegmentedColormap.from_list("within", ["#e3f0fb", "#7db4e6", "#2
 _OUTSIDE = LinearSegmentedColormap.from_list("outside", ["#fdc38a", "#ef6a3c", "#a3121f"])
 _LEAST_EXPONENT, _MIDDLE_EXPONENT = -8, -4  # where each scale begins. Both end at a distance of 100%.
 _MOST_WRITTEN = 12  # columns, whose cells still have room for their numbers
-_FEW_LAYERS = 4
 _WIDTH = 12.0
 
 
@@ -33,7 +32,6 @@ class Scale(NamedTuple):
 class DistancePlots(NamedTuple):
     figures: dict[str, Markup]  # by title
     scales: list[Scale]
-    is_wide: bool  # so that a narrow screen should scroll it
 
 
 def draw(distances: Sequence[Distance]) -> DistancePlots | None:
@@ -51,7 +49,7 @@ def draw(distances: Sequence[Distance]) -> DistancePlots | None:
             ("more than rounding", _OUTSIDE, _MIDDLE_EXPONENT),
         )
     ]
-    return DistancePlots(figures, scales, is_wide=len({distance.layer for distance in distances}) > _FEW_LAYERS)
+    return DistancePlots(figures, scales)
 
 
 def _figure(distances: Sequence[Distance]) -> Markup:

@@ -61,9 +61,10 @@ def verdict(outcome: Outcome) -> Verdict:
     found = " and ".join(counts) or "No findings"
     if 0 < len(outcome.report.findings) <= _CODES_IN_TITLE:
         found += f": {', '.join(dict.fromkeys(finding.code for finding in outcome.report.findings))}"
-    detail = _ENDINGS[outcome.ending]
+    is_as_always = outcome.tool == "compare" and outcome.ending is Ending.STOPPED
+    detail = "" if is_as_always else _ENDINGS[outcome.ending]
     if outcome.report.ok and not outcome.passes:
-        detail += " With --strict, a warning fails."
+        detail = f"{detail} With --strict, a warning fails.".lstrip()
     tone: Tone = "error" if not outcome.passes else "warning" if warnings else "fine"
     if outcome.ending is Ending.FAILED:
         return Verdict(
@@ -163,7 +164,8 @@ def _rate(lr: float | None) -> str:
 
 
 def furthest(outcome: Outcome) -> list[Distance]:
-    return sorted(outcome.distances, key=lambda distance: distance.badness, reverse=True)[:_SHOWN_DISTANCES]
+    apart = [distance for distance in outcome.distances if distance.distance != 0]
+    return sorted(apart, key=lambda distance: distance.badness, reverse=True)[:_SHOWN_DISTANCES]
 
 
 def distance_row(distance: Distance) -> list[str]:

@@ -119,3 +119,9 @@ def test_watch_refuses_a_bad_report_before_it_hooks_anything(report, message, tm
     with pytest.raises(dg.ConfigError, match=message):
         dg.watch(report=report)
     assert torch.autograd.backward is backward
+
+
+@pytest.mark.parametrize("tool", ["watch", "compare"])
+def test_strict_reaches_the_outcome_from_the_command_line(tool, cli, tmp_path):
+    cli(tool, "--strict", "--report", tmp_path / "a.json", "--", "true")
+    assert json.loads((tmp_path / "a.json").read_text())["strict"] is True
