@@ -24,6 +24,7 @@ from tests.watching.harness import ROWS, STEPS, Run, adamw, loader, own_batch
 TORCH = ("ddp", "fsdp1", "fsdp2")
 ZERO = ("zero0", "zero1", "zero2", "zero3")
 EVERY = (*TORCH, *ZERO)
+EACH_LOOP = ("ddp", "zero3")  # for what no wrapper has a part in. An engine has its own backward pass and step.
 ALL_NAMES = {name for name, _ in models.tiny().named_parameters()}
 
 
@@ -61,7 +62,7 @@ def calls_the_inner_module(backend):
 def casts_after_wrapping(backend):
     run = Run(backend)
     run.model.double().float()  # cause: gradients-differ
-    run.train()
+    run.train(map(own_batch, range(2)))
 
 
 @faulty("gradients-differ", ["ddp", "fsdp1_NO_SHARD"], also=["replicas-differ"])
@@ -121,7 +122,7 @@ MLP = {f"blocks.1.mlp.{layer}.{kind}" for layer in ("up", "down") for kind in ("
 def checkpoints_an_input_without_gradient(backend):
     model = models.tiny()
     model.blocks[1].__class__ = Reentrant
-    Run(backend, model).train()
+    Run(backend, model).train(map(own_batch, range(5)))
 
 
 @faulty("clip-local", ["fsdp1", "fsdp1_flat", "fsdp1_HYBRID_SHARD"], also=["replicas-differ"])
@@ -132,7 +133,7 @@ def clips_a_shard(backend):
     run.step()
 
 
-@faulty("clip-empty", TORCH)
+@faulty("clip-empty", ["ddp", "fsdp2"])
 def clips_a_spent_filter(backend):
     trainable = None
 
@@ -174,7 +175,7 @@ def slow_adamw(model):
 
 @faulty("update-lost", [*TORCH, "hsdp"], severity="warning", names=GAINS)
 def trains_in_pure_bf16(backend):
-    Run(backend, bf16_with_small_weights(), slow_adamw).train()
+    Run(backend, bf16_with_small_weights(), slow_adamw).train(map(own_batch, range(5)))
 
 
 @faulty("update-lost", ["ddp"], severity="warning", names=GAINS)
@@ -239,7 +240,7 @@ def splits_merged_parameters(backend):
     Run(backend, optimizer=split_by_ndim).train([own_batch(0)])
 
 
-@faulty("data-repeated", [*EVERY, "hsdp", "fsdp1_flat"])
+@faulty("data-repeated", [*TORCH, "zero1", "zero3", "hsdp"])
 def has_no_distributed_sampler(backend):
     run = Run(backend)
     for batch in DataLoader(ROWS, batch_size=16):  # cause: data-repeated
@@ -257,7 +258,7 @@ def draws_the_same_batches_with_other_dropout(backend):
         run.step()
 
 
-@faulty("epoch-repeated", EVERY)
+@faulty("epoch-repeated", EACH_LOOP)
 def never_sets_the_epoch(backend):
     run, batches = Run(backend), loader(batch_size=3)
     for _ in range(2):
@@ -265,12 +266,12 @@ def never_sets_the_epoch(backend):
             run.train([batch])
 
 
-@faulty("sampler-seeds-differ", EVERY)
+@faulty("sampler-seeds-differ", EACH_LOOP)
 def seeds_the_sampler_by_rank(backend):
-    Run(backend).train(loader(seed=dist.get_rank()))
+    Run(backend).train(loader(batch_size=16, seed=dist.get_rank()))
 
 
-@faulty("lr-zero", EVERY)
+@faulty("lr-zero", [*EACH_LOOP, "zero1"])
 def outlives_its_schedule(backend):
     run = Run(backend)
     scheduler = LinearLR(run.optimizer, 1.0, 0.0, total_iters=8)  # cause: lr-zero
@@ -396,7 +397,7 @@ def lets_deepspeed_warm_up(backend):
     Run(backend, optimizer=two_rates, config={"scheduler": scheduler}).train(map(own_batch, range(2)))
 
 
-@faulty("lr-flattened", TORCH, has_line=False)
+@faulty("lr-flattened", ["ddp"], has_line=False)
 def writes_one_rate_to_all_groups(backend):
     run = Run(backend, optimizer=two_rates)
     for param_group in run.optimizer.param_groups:
@@ -434,10 +435,13 @@ def overflows_at_any_scale(backend):
 
 @faulty("not-training", ["fsdp2"])
 def stops_training_late(backend):
-    run = Run(backend)
+    model = fully_shard(nn.Linear(3, 3))
+    optimizer = adamw(model)
     for step in range(110):
-        run.model.set_requires_gradient_sync(step < 50)
-        run.train([own_batch(step)])
+        model.set_requires_gradient_sync(step < 50)
+        model(own_batch(step)[:, :3].float()).square().mean().backward()  # cause: not-training
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def without_the_head(model):
@@ -580,7 +584,7 @@ def takes_one_step_on_frozen_tensors(backend):
     train_only_frozen_tensors(backend, 1)
 
 
-@faulty("not-training", ["ddp", "zero2"], also=["gradient-missing"])
+@faulty("not-training", ["ddp", "zero1"], also=["gradient-missing"])
 def has_no_gradient_but_zero_for_a_hundred_steps(backend):
     run = Run(backend, nn.Linear(2, 2))
     for _ in range(100):

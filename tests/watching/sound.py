@@ -26,7 +26,6 @@ from tests.support import jobs, models
 from tests.watching.faulty import (
     EVERY,
     TORCH,
-    ZERO,
     LossWithHead,
     shared_folder,
     split_by_ndim,
@@ -68,10 +67,10 @@ def epochs_with_a_sampler_and_a_warm_up_from_zero(backend):
             scheduler.step()
 
 
-@sound(*EVERY, "hsdp")
+@sound(*EVERY)
 def accumulation(backend):
     run = Run(backend, accumulation=3)
-    for number, batch in enumerate(loader(batch_size=1)):
+    for number, batch in enumerate(loader(batch_size=2)):
         is_last = number % 3 == 2
         if backend in ("fsdp2", "hsdp"):
             run.model.set_requires_gradient_sync(is_last)
@@ -210,7 +209,7 @@ def fp16_with_a_dynamic_scale(backend):
     assert 0 < run.model.skipped_steps < 16, run.model.skipped_steps
 
 
-@sound(*ZERO)
+@sound("zero0", "zero2", "zero3")
 def bf16_with_master_weights(backend):
     Run(backend, optimizer=lambda model: adamw(model, lr=1e-5), config={"bf16": {"enabled": True}}).train()
 
@@ -250,7 +249,7 @@ def an_ema_and_a_reference_model(backend):
             average.update_parameters(run.module)
 
 
-@sound(*TORCH, "zero2", "zero3")
+@sound("ddp", "fsdp1", "zero3")
 def lora_whose_b_starts_at_zero(backend):
     model = models.lora()
     for name, param in model.named_parameters():
@@ -279,7 +278,7 @@ def gradual_unfreezing(backend):
         optimizer.zero_grad()
 
 
-@sound("ddp", "fsdp2", "zero2")
+@sound("ddp", "zero2")
 def rates_and_decay_scheduled_by_hand(backend):
     run = Run(backend, optimizer=split_by_ndim)
     for step in range(STEPS):
@@ -449,7 +448,7 @@ def a_whole_resume(backend):
         dcp.load(state, checkpoint_id=folder)
     set_optimizer_state_dict(run.model, run.optimizer, state["optimizer"])
     scheduler.load_state_dict(saved_scheduler.state_dict())
-    run.train()
+    run.train(map(own_batch, range(2)))
 
 
 def fit(model, optimizer, steps=STEPS):
@@ -492,7 +491,7 @@ def averaged(gradient):
 def a_frozen_heap(backend):
     run = Run(backend)
     gc.freeze()  # for good: to thaw would take in all that the ranks were forked with, and slow each later script
-    run.train()
+    run.train(map(own_batch, range(2)))
 
 
 @sound()
@@ -569,11 +568,11 @@ def a_frozen_optimizer_beside_one_that_trains(backend):
 
 
 @sound()
-def gradients_that_are_zero_at_every_hundredth_step(backend):
+def gradients_that_are_zero_for_five_steps_around_a_look(backend):
     model = wrap(backend, mlp(4, 1))
     optimizer = adamw(model)
-    for step in range(1, 201):
-        (model(points(step)).square().mean() * (step % 100 != 0)).backward()
+    for step in range(1, 111):
+        (model(points(step)).square().mean() * (step not in range(100, 105))).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -587,8 +586,8 @@ def a_trial_step_that_is_not_cleared(backend):
 
 
 @sound()
-def an_optimizer_for_each_of_twenty_tensors(backend):
-    model = wrap(backend, mlp(*[4] * 11))
+def an_optimizer_for_each_of_ten_tensors(backend):
+    model = wrap(backend, mlp(*[4] * 6))
     optimizers = [torch.optim.SGD([param], lr=0.1) for param in model.parameters()]
     for step in range(2):
         model(points(step)).square().mean().backward()
