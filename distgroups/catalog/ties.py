@@ -54,7 +54,7 @@ def retie(catalog: Catalog, model: nn.Module, *, keep: str | Collection[str] = (
 
 def _copy_to_keep(live: LiveModel, refs: list[TensorRef], keep: set[str]) -> torch.Tensor:
     names = " and ".join(ref.name for ref in refs)
-    if any(live.adapter(ref.tensor).is_wrapped(ref.tensor) for ref in refs):
+    if any(live.handling(ref.tensor).is_wrapped for ref in refs):
         raise CatalogError(f"{names} are already wrapped apart. Call retie before wrapping, and wrap them in one unit.")
     if len({ref.tensor.shape for ref in refs}) > 1:
         raise CatalogError(f"{names} have different shapes now, so they cannot be one. Take a new catalog.")

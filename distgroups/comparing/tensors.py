@@ -121,7 +121,7 @@ class Tensors:
                     yield name, piece
 
     def _slots_of(self, name: str, param: torch.Tensor) -> Iterator[Slot]:
-        if not self.live.adapter(param).is_merged(param):
+        if not self.live.handling(param).is_merged:
             yield Slot(name, self.live.shape(param), param)
             return
         for member in flat_members(param):

@@ -22,7 +22,7 @@ def make_param_groups(
     """`params` are the members to include, by name."""
     label = planned.options.get(LABEL)
     if label is not None and not takes_flat_shards:
-        is_flat = any(live.adapter(param).is_flat(param) for param in params.values())
+        is_flat = any(live.handling(param).is_flat for param in params.values())
         suitability.require_suitable([label], flat_shards=is_flat)
     param_groups = []
     for group_id, names in _split_for_backend(planned.id, params, live).items():

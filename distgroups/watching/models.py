@@ -112,6 +112,6 @@ def _candidates() -> Iterator[_Candidate]:
 def _candidate(module: nn.Module) -> _Candidate:
     live = LiveModel(module)
     tensors = {id(ref.tensor): ref.tensor for ref in live.parameters.values()}
-    wrapped_ids = {id(tensor) for tensor in tensors.values() if live.adapter(tensor).is_wrapped(tensor)}
+    wrapped_ids = {id(tensor) for tensor in tensors.values() if live.handling(tensor).is_wrapped}
     shapes = {live.shape(tensor) for tensor in tensors.values() if tensor.is_leaf and tensor.grad is not None}
     return _Candidate(module, set(tensors), wrapped_ids, shapes)

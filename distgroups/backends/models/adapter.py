@@ -59,6 +59,16 @@ class TensorKind(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()  # what the backend needs to find in their group
 
 
+class Handling(NamedTuple):
+    """What a backend does to a parameter that torch's own code would not expect."""
+
+    is_wrapped: bool = True  # it has taken the parameter over, so that it is too late to replace it
+    is_flat: bool = False  # an optimizer would be handed it without its whole shape
+    is_merged: bool = False  # it was made out of several of the model's, which then share their options
+    hides_sharding: bool = False  # `.grad` is only this rank's shard, and torch's functions take it for the whole
+    fills_missing_gradients: bool = False  # it may get a gradient of zeros from a backward pass that did not reach it
+
+
 class StageTie(NamedTuple):
     """This rank's copy of a weight that several pipeline stages hold."""
 
@@ -131,29 +141,12 @@ class Adapter(ABC):
     def kind(self, tensor: torch.Tensor) -> TensorKind:
         return TensorKind("tensor")
 
-    def is_wrapped(self, tensor: torch.Tensor) -> bool:
-        """Whether a backend has taken the parameter over, so that it is too late to replace it."""
-        return True
-
-    def is_flat(self, tensor: torch.Tensor) -> bool:
-        """Whether an optimizer would be handed this parameter without its shape."""
-        return False
-
-    def is_merged(self, tensor: torch.Tensor) -> bool:
-        """Whether the backend made this parameter out of several of the model's, which then share their options."""
-        return False
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        return Handling()
 
     def reduces_gradient(self, tensor: torch.Tensor) -> bool:
         """Whether this backend sums the parameter's gradient over the ranks that see other batches."""
         return True
-
-    def hides_sharding(self, tensor: torch.Tensor) -> bool:
-        """Whether `.grad` is only this rank's shard, and torch's functions take it for the whole."""
-        return False
-
-    def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
-        """Whether the parameter may get a gradient of zeros from a backward pass that did not reach it."""
-        return False
 
     def splits_tie(self, tie: Sequence[TensorRef]) -> bool:
         """Whether this backend's own sharding keeps the names of one parameter apart."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends.libraries.deepspeed_internals import warn_once_if_too_old
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, Stage, StageTie, TensorKind
+from distgroups.backends.models.adapter import Adapter, Handling, HiddenParameters, Stage, StageTie, TensorKind
 from distgroups.backends.models.autotp import AutoTp, is_autotp_shard, whole_shape
 from distgroups.backends.models.spread import Spread, only_this_rank
 from distgroups.backends.optimizers.deepspeed import DeepSpeedOptimizer, adapt_deepspeed_optimizer, partition_piece
@@ -119,13 +119,13 @@ class DeepSpeedAdapter(Adapter):
                 spread = spread._replace(replicas=self._autotp.partition_replicas(tensor))
         return spread
 
-    def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
-        return True
-
-    def is_flat(self, tensor: torch.Tensor) -> bool:
-        if _is_partitioned(tensor) or is_autotp_shard(tensor):
-            return True
-        return self._optimizer is not None and self._optimizer.steps_flat_tensors
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        steps_flat_tensors = self._optimizer is not None and self._optimizer.steps_flat_tensors
+        return Handling(
+            is_flat=steps_flat_tensors or _is_partitioned(tensor) or is_autotp_shard(tensor),
+            hides_sharding=is_autotp_shard(tensor),
+            fills_missing_gradients=True,
+        )
 
     @reads("deepspeed")
     def stage(self) -> Stage | None:

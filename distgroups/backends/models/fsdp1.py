@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, TensorRef
+from distgroups.backends.models.adapter import Adapter, Handling, HiddenParameters, TensorRef
 from distgroups.backends.models.spread import Spread, only_this_rank
 from distgroups.backends.upstream import imported_class, reads
 from distgroups.base.errors import BackendError
@@ -121,15 +121,13 @@ class Fsdp1Adapter(Adapter):
             return None
         return piece
 
-    def is_flat(self, tensor: torch.Tensor) -> bool:
-        return tuple(tensor.shape) != self.shape(tensor)
-
     @reads("torch")
-    def hides_sharding(self, tensor: torch.Tensor) -> bool:
-        return self._positions[id(tensor)].unit._handle.uses_sharded_strategy
-
-    def fills_missing_gradients(self, tensor: torch.Tensor) -> bool:
-        return True
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        return Handling(
+            is_flat=tuple(tensor.shape) != self.shape(tensor),
+            hides_sharding=self._positions[id(tensor)].unit._handle.uses_sharded_strategy,
+            fills_missing_gradients=True,
+        )
 
     @reads("torch")
     def spread(self, tensor: torch.Tensor) -> Spread:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from distgroups.backends.models.adapter import Adapter, HiddenParameters
+from distgroups.backends.models.adapter import Adapter, Handling, HiddenParameters
 from distgroups.backends.models.fsdp1 import spread_of, wrapper_class
 from distgroups.backends.models.spread import Spread
 from distgroups.backends.upstream import reads
@@ -54,19 +54,14 @@ class FlatParameterAdapter(Adapter):
         data = tensor if tensor.shape == (length,) else tensor._local_shard
         return Piece(Region.flat(length * unit.world_size, length * unit.rank, length), data.detach(), replicas)
 
-    def is_flat(self, tensor: torch.Tensor) -> bool:
-        return True
-
-    def is_merged(self, tensor: torch.Tensor) -> bool:
-        return True
-
     @reads("torch")
     def spread(self, tensor: torch.Tensor) -> Spread:
         return spread_of(self._units[id(tensor)], self._ranks_of)
 
     @reads("torch")
-    def hides_sharding(self, tensor: torch.Tensor) -> bool:
-        return self._units[id(tensor)]._handle.uses_sharded_strategy
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        is_sharded = self._units[id(tensor)]._handle.uses_sharded_strategy
+        return Handling(is_flat=True, is_merged=True, hides_sharding=is_sharded)
 
     def splits_batch(self) -> bool:
         return any(unit.world_size > 1 for unit in self._units.values())

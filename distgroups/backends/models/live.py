@@ -11,7 +11,15 @@ import torch
 from torch import nn
 
 from distgroups.backends.libraries.torch_internals import unsharded_class
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, ModuleNode, Stage, StageTie, TensorRef
+from distgroups.backends.models.adapter import (
+    Adapter,
+    Handling,
+    HiddenParameters,
+    ModuleNode,
+    Stage,
+    StageTie,
+    TensorRef,
+)
 from distgroups.backends.models.deepspeed import DeepSpeedAdapter
 from distgroups.backends.models.dtensor import DTensorAdapter
 from distgroups.backends.models.fsdp1 import Fsdp1Adapter
@@ -68,6 +76,9 @@ class LiveModel:
 
     def spread(self, tensor: torch.Tensor) -> Spread:
         return self.adapter(tensor).spread(tensor)
+
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        return self.adapter(tensor).handling(tensor)
 
     def splits_tie(self, tie: Sequence[TensorRef]) -> bool:
         return any(adapter.splits_tie(tie) for adapter in self.adapters)

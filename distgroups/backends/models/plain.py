@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distgroups.backends.libraries.torchao_internals import unwrapped
-from distgroups.backends.models.adapter import Adapter, HiddenParameters, Stage
+from distgroups.backends.models.adapter import Adapter, Handling, HiddenParameters, Stage
 from distgroups.backends.models.spread import Spread, only_this_rank
 from distgroups.backends.models.transformers_stages import stage_of
 from distgroups.backends.upstream import imported_class, reads
@@ -69,7 +69,7 @@ class PlainAdapter(Adapter):
         return True
 
     def name(self, tensor: torch.Tensor) -> str:
-        return "ddp" if self.is_wrapped(tensor) else "plain"
+        return "ddp" if id(tensor) in self._in_ddp else "plain"
 
     def piece(self, tensor: torch.Tensor) -> Piece:
         return Piece.whole(unwrapped(tensor), self.spread(tensor).replicas)
@@ -77,8 +77,8 @@ class PlainAdapter(Adapter):
     def spread(self, tensor: torch.Tensor) -> Spread:
         return self._in_ddp.get(id(tensor)) or self._replicated_in_place.get(id(tensor), self._unwrapped)
 
-    def is_wrapped(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._in_ddp
+    def handling(self, tensor: torch.Tensor) -> Handling:
+        return Handling(is_wrapped=id(tensor) in self._in_ddp)
 
     def reduces_gradient(self, tensor: torch.Tensor) -> bool:
         # Trainer hooks what was added to a model after `from_pretrained` had sharded it, such as adapters.

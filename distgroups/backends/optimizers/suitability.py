@@ -60,7 +60,7 @@ def is_elementwise(cls: type) -> bool:
 def has_shards(live: LiveModel) -> bool:
     """Whether an optimizer would be handed anything but ordinary whole tensors."""
     tensors = [ref.tensor for ref in live.parameters.values()]
-    return any(is_dtensor(tensor) or live.adapter(tensor).is_flat(tensor) for tensor in tensors)
+    return any(is_dtensor(tensor) or live.handling(tensor).is_flat for tensor in tensors)
 
 
 def why_not_per_tensor(optimizer: Any) -> str | None:
@@ -86,7 +86,7 @@ def find_unsuited(
     for name, held in params:
         if optimizer.makes_whole(held.group_index):
             continue
-        is_flat = optimizer.steps_flat_tensors or live.adapter(held.param).is_flat(held.param)
+        is_flat = optimizer.steps_flat_tensors or live.handling(held.param).is_flat
         if want_matrices[held.group_index] and is_flat:
             yield Unsuited(name, f"{classes[held.group_index].__name__} is given flat shards")
         elif len(meshes[held.group_index]) > 1 and _uses_batched_kernels(optimizer, held):

@@ -225,7 +225,7 @@ def in_rank_order(messages: Mapping[int, Any]) -> list[Any]:
 def _is_plain(weight: Weight, piece: Piece, live: LiveModel) -> bool:
     """Whether no backend has sharded the parameter or its state. A small shard may happen to be whole."""
     tensor = weight.tensor
-    if not weight.is_parameter or is_dtensor(tensor) or live.adapter(tensor).is_flat(tensor):
+    if not weight.is_parameter or is_dtensor(tensor) or live.handling(tensor).is_flat:
         return False
     return piece.region.is_whole and piece.replicas == live.piece(tensor).replicas
 

@@ -38,7 +38,7 @@ def _local(job: Job) -> Iterator[Fault]:
             if clip.max_norm == math.inf:  # it only measures
                 continue
             for name, param in job.params.items():
-                is_shard = job.live.adapter(param).hides_sharding(param) and len(job.training.peers.ranks) > 1
+                is_shard = job.live.handling(param).hides_sharding and len(job.training.peers.ranks) > 1
                 if is_shard and param.requires_grad and id(param) in clip.param_ids:
                     yield CLIP_LOCAL.fault(name, line=line)
 

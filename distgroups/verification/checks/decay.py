@@ -47,7 +47,7 @@ def _misfiled(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     yield from (DECAY_MISNAMED.fault(name, line=line) for name in _missed_gains(job))
     if any(group.size == 0 for group in look.history.built):
         for name, held in members:
-            if job.live.adapter(held.param).is_merged(held.param):
+            if job.live.handling(held.param).is_merged:
                 yield DECAY_MERGED.fault(name, line=line)
     follows_shapes = all(one.matrices == one.size for one in decayed) and not any(one.matrices for one in exempt)
     if not follows_shapes:

@@ -87,7 +87,7 @@ def _names_with_gradient(live: LiveModel, look: Look, gradients: Tensors, sample
     in_doubt = {}
     for name, gradient in gradients.items():
         param = look.trained[name].held.param
-        if not live.adapter(param).fills_missing_gradients(param) or sampled[name].any():
+        if not live.handling(param).fills_missing_gradients or sampled[name].any():
             names.add(name)
         elif not look.history.movement.looks_with_gradient[name]:
             in_doubt[name] = gradient
