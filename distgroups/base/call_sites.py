@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -10,7 +11,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # These may be installed anywhere, as checkouts are.
 _FRAMEWORKS = ("distgroups", "torch", "deepspeed", "accelerate", "transformers", "lightning", "pytorch_lightning")
@@ -50,18 +51,40 @@ def user_lines() -> tuple[Line, ...]:
     return _users_part((frame, frame.f_lineno) for frame in frames())
 
 
+def route() -> tuple[Line, ...]:
+    """As `user_lines`, with those of installed packages that are no framework, to tell calls in them apart."""
+    return tuple(_outside_frameworks((frame, frame.f_lineno) for frame in frames()))
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of its local variables. Empty if it uses `locals()`, whose result would change by this."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if "locals" in frame.f_code.co_names:
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if type(snapshot) is dict:  # before Python 3.13 the frame keeps it, and with it a whole step's tensors
+        snapshot.clear()
+    return variables
+
+
 def line_of_exception(exception: BaseException) -> Line | None:
     """The innermost of the user's lines that it passed through."""
     outermost_first = list(traceback.walk_tb(exception.__traceback__))
     return next(iter(_users_part(reversed(outermost_first))), None)
 
 
-def _users_part(stack: Iterable[tuple[FrameType, int]]) -> tuple[Line, ...]:
-    lines = [
+def _outside_frameworks(stack: Iterable[tuple[FrameType, int]]) -> list[Line]:
+    return [
         Line(frame.f_code.co_filename, number)
         for frame, number in stack
         if package_of(frame) not in (*_FRAMEWORKS, *sys.stdlib_module_names)
     ]
+
+
+def _users_part(stack: Iterable[tuple[FrameType, int]]) -> tuple[Line, ...]:
+    lines = _outside_frameworks(stack)
     own_lines = [line for line in lines if not _is_installed(line.file)]
     return tuple(own_lines or lines)
 

@@ -62,9 +62,14 @@
         step outside `no_sync()`.
     gradients-discarded:
       cause: >-
-        At every step, a backward pass is cleared before a step uses it, so its batch is wasted. It is a warning if that
-        pass had no batch of its own.
-      remedy: Call `zero_grad` once for each step, and not in each micro-batch.
+        At every step, a backward pass is cleared before a step uses it, so its batch is wasted. That may be by
+        `zero_grad`, by `p.grad = None`, or in place. It is a warning if that pass had no batch of its own.
+      remedy: Clear the gradients once for each step, and not in each micro-batch.
+    loss-undivided:
+      cause: >-
+        One line backpropagates several batches' mean losses for a step, and nothing divides the losses or the
+        gradients. So the gradient grows with the accumulation. This is a warning.
+      remedy: Divide each loss by the number of batches in its step.
     gradients-reused:
       cause: A step's gradients are still there at the next backward pass, so they pile up.
       remedy: Call `zero_grad` after each step.
@@ -89,6 +94,19 @@
       remedy: >-
         Clip between the backward pass and the step, and pass `model.parameters()` anew each time. Under DeepSpeed, set
         `gradient_clipping` in its config.
+    clip-scaled:
+      cause: >-
+        Gradients are clipped while `GradScaler`'s factor is still in them, and are divided by it afterwards. With the
+        default scale, a bound of 1 leaves a norm of 1.5e-5.
+      remedy: Call `scaler.unscale_(optimizer)` before clipping, or use `accelerator.clip_grad_norm_`.
+    schedule-overrun:
+      cause: >-
+        A cosine schedule is stepped beyond its end, where the rate climbs back. accelerate steps a prepared scheduler
+        once for each rank. It is named in the first steps if the length of the script's loop can be read from its
+        source, and otherwise once the rate climbs. It is a warning for a `CosineAnnealingLR` that would not have fitted
+        the run if it were stepped once at a time, since that may be meant to swing.
+      remedy: >-
+        Make its length count every call of its `step()`: under accelerate, multiply it by `accelerator.num_processes`.
     update-lost:
       cause: >-
         A tensor has a gradient and a learning rate, and rounding keeps it where it was. Norm gains in pure bf16 are the
@@ -102,8 +120,32 @@
     decay-misfiled:
       cause: >-
         The script chooses what to decay by shape, as with `p.ndim < 2`. Under FSDP1 and `zero.Init` every tensor looks
-        flat, so matrices get no weight decay.
-      remedy: Take the groups from a `dg.Plan`, or choose the tensors by name.
+        flat, so matrices get no weight decay. It is a warning if the script spares by name, such as `"bias"` and
+        `"layer_norm.weight"`, and the model calls its norms something else, so that they decay with the matrices.
+      remedy: Take the groups from a `dg.Plan` with `dg.recipes.no_decay()`, or choose the tensors by their modules' classes.
+    data-skipped:
+      cause: >-
+        accelerate divides a loader among the ranks that its `DistributedSampler` has divided already. On two ranks,
+        each epoch leaves out half of the samples.
+      remedy: Give `prepare` a loader without a `DistributedSampler`, or keep that loader out of `prepare`.
+    noise-repeated:
+      cause: >-
+        Data-parallel ranks draw the same noise or timesteps for their different samples. Dropout, a loader's
+        augmentations and one draw for a whole batch do not count. This is a warning.
+      remedy: Once the model is built, call `torch.manual_seed(seed + rank)`.
+    write-lost:
+      cause: >-
+        A ZeRO-3 tensor is changed inside `GatheredParameters` without `modifier_rank`, as an EMA often is. The end of
+        the block throws the change away. A change that the block itself runs or saves does not count.
+      remedy: Pass `modifier_rank=0`, and make the change at least on that rank.
+    save-incomplete:
+      cause: >-
+        The script writes a model or adapter file that is empty, or that holds placeholders or one rank's shards under
+        whole tensors' names. A file with the rank in its name does not count. `distgroups digest` fails on such a
+        file too, where its names and shapes show it.
+      remedy: >-
+        Gather the tensors with all ranks first: call `dg.save`, or save what `accelerator.get_state_dict(model)`
+        returns. Under ZeRO-3, that and Trainer need `stage3_gather_16bit_weights_on_model_save`.
     data-repeated:
       cause: >-
         Data-parallel ranks get the same batches, so they all do one rank's work. It is a warning if only their inputs or

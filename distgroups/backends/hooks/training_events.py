@@ -124,6 +124,13 @@ def engine_clipping(engine: Any) -> float:
     return float(engine.gradient_clipping())
 
 
+def engine_accumulates_in_grad(engine: Any, passes: int) -> bool:
+    """Whether it has left `.grad` alone between that many backward passes of a step. If not, it moves the gradients."""
+    weights_dtype, accumulation_dtype = engine.get_data_types()
+    has_own_sums = weights_dtype != accumulation_dtype or type(engine.optimizer).__name__ == "BF16_Optimizer"
+    return engine.zero_optimization_stage() < 2 and not has_own_sums and passes == engine.gradient_accumulation_steps()
+
+
 class _Events:
     def __init__(self, hooks: QuietHooks, listener: Listener, routine: Routine) -> None:
         self._hooks = hooks

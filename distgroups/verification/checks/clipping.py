@@ -1,4 +1,4 @@
-"""Clipping must reach the gradients, and measure them whole."""
+"""Clipping must reach the gradients, and measure them whole and unscaled."""
 
 from __future__ import annotations
 
@@ -28,7 +28,17 @@ CLIP_NOT_IN_CONFIG = Code("clip-empty", "clipping reaches no gradient", _SET_IN_
 CLIP_OVERRIDDEN = Code(
     "clip-empty", "the script's clipping has no effect", _SET_IN_CONFIG, severity="warning", case="other norm"
 )
+CLIP_SCALED = Code(
+    "clip-scaled",
+    "gradients are clipped while the loss scale is still in them",
+    "Call scaler.unscale_(optimizer) before clipping. accelerator.clip_grad_norm_ does that by itself.",
+)
 _CLIPPING = "clipping"
+_UNSCALING = "unscaling before clipping"
+# A script may multiply its bound by the scale instead. Unscaled, the bound is then at least this:
+_LEAST_BOUND = 1e-2
+_LEAST_BOUND_IF_SCALE_IS_READ = 1e-4
+_LEAST_SCALE = 2
 Clips = Mapping[Line | None, Clip]
 
 
@@ -73,6 +83,19 @@ def _empty(job: Job) -> Iterator[Fault | Checked | NotChecked]:
         yield from (code.fault(name, detail=detail, line=line) for name in with_gradient)
 
 
+def _scaled(job: Job) -> Iterator[Fault | Checked]:
+    log = job.training.recorder.logs.clips
+    if log.has_clipped and log.has_unscaled:
+        yield Checked(_UNSCALING)
+    least = _LEAST_BOUND_IF_SCALE_IS_READ if log.has_read_scale else _LEAST_BOUND
+    for (line, _), clip in log.scaled.items():
+        scale = float(clip.scale)
+        if scale >= _LEAST_SCALE and clip.bound / scale < least:
+            detail = f"the bound is {clip.bound / scale:.2g}, and not {format_value(clip.bound)}"
+            names = [name for name, param in job.params.items() if id(param) in clip.param_ids]
+            yield from (CLIP_SCALED.fault(name, detail=detail, line=line) for name in names)
+
+
 def _lines_in_vain(clips: Clips) -> set[Line | None]:
     """Beside a call that does reach gradients, another may rightly be for a part of the model that is idle."""
     any_reached = any(clip.reached_gradient for clip in clips.values())
@@ -83,4 +106,5 @@ def _lines_in_vain(clips: Clips) -> set[Line | None]:
 CHECKS = (
     local_check([CLIP_LOCAL], Needs.TRAINING, _local),
     local_check([CLIP_EMPTY, CLIP_NOT_IN_CONFIG, CLIP_OVERRIDDEN], Needs.TRAINING, _empty),
+    local_check([CLIP_SCALED], Needs.TRAINING, _scaled),
 )

@@ -1,4 +1,4 @@
-"""Each step must use the gradients of its own backward passes, and all of them."""
+"""Each step must use the gradients of its own backward passes, and every tensor must get some."""
 
 from __future__ import annotations
 
@@ -11,20 +11,9 @@ from distgroups.verification.checks.same_gradients import is_expert
 from distgroups.verification.checks.shares import on_all_ranks_check
 from distgroups.verification.coverage import Checked, NotChecked, needs_steps
 from distgroups.verification.job import Job, Needs
-from distgroups.verification.training.gradient_use import STEPS_REMEMBERED
+from distgroups.verification.training.gradient_use import UNSEEN
 from distgroups.verification.training.history import FIRST_STEPS
 
-_CLEAR_ONCE = "Call zero_grad once for each step, after it, and not in each micro-batch."
-GRADIENTS_DISCARDED = Code(
-    "gradients-discarded", "the gradients of whole batches are cleared before any step uses them", _CLEAR_ONCE
-)
-GRADIENTS_MAYBE_DISCARDED = Code(
-    "gradients-discarded",
-    "gradients are cleared before any step uses them",
-    f"That is harmless if those passes serve something else. Otherwise: {_CLEAR_ONCE}",
-    severity="warning",
-    case="no batch",
-)
 GRADIENTS_REUSED = Code(
     "gradients-reused",
     "each step's gradients are added to those of all earlier steps",
@@ -44,30 +33,9 @@ GRADIENT_MISSING = Code(
     "whose input needs no gradient: pass use_reentrant=False.",
     severity="warning",
 )
-_DISCARDING = "discarded gradients"
 _REUSE = "reused gradients"
 _MISSING = "missing gradients"
-_UNSEEN = "no backward pass was seen to write to .grad"
 _STEPS_FOR_MISSING = 5
-
-
-def _discarded(job: Job) -> Iterator[Fault | Checked | NotChecked]:
-    """A loop that drops a batch now and then, after an overflow or a spike, does not drop as many at every step."""
-    uses = job.training.history.uses
-    if not any(use.used for use in uses):
-        yield NotChecked(_DISCARDING, _UNSEEN)
-        return
-    if len(uses) < STEPS_REMEMBERED:
-        yield needs_steps(_DISCARDING, STEPS_REMEMBERED)
-        return
-    yield Checked(_DISCARDING)
-    counts = {len(use.discarded) for use in uses}
-    if len(counts) > 1 or 0 in counts:
-        return
-    passes = uses[-1].discarded
-    code = GRADIENTS_DISCARDED if all(one.had_own_batch for one in passes) else GRADIENTS_MAYBE_DISCARDED
-    detail = f"{len(passes)} of the backward passes of each step"
-    yield from (code.fault(name, detail=detail, line=passes[0].cleared_at) for name in job.training.trained)
 
 
 def _reused(job: Job) -> Iterator[Fault | Checked | NotChecked]:
@@ -76,8 +44,8 @@ def _reused(job: Job) -> Iterator[Fault | Checked | NotChecked]:
     if history.engine is not None:  # it clears them itself
         return
     last_two = list(history.uses)[-2:]
-    if not any(use.used for use in last_two):
-        yield NotChecked(_REUSE, _UNSEEN)
+    if not any(use.passes for use in last_two):
+        yield NotChecked(_REUSE, UNSEEN)
         return
     if history.step < 2:
         yield needs_steps(_REUSE, 2)
@@ -124,7 +92,6 @@ def _is_in_teacher(job: Job, name: str) -> bool:
 
 
 CHECKS = (
-    local_check([GRADIENTS_DISCARDED, GRADIENTS_MAYBE_DISCARDED], Needs.TRAINING, _discarded),
     local_check([GRADIENTS_REUSED, _REUSED_SO_FAR], Needs.TRAINING, _reused),
     local_check([LOSS_SUMMED], Needs.TRAINING, _summed),
     on_all_ranks_check(GRADIENT_MISSING, _missing),

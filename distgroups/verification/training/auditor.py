@@ -44,6 +44,7 @@ from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.causes import Causes, with_cause
 from distgroups.verification.training.finding_log import Audience, FindingLog, Kind, Moment
 from distgroups.verification.training.history import History
+from distgroups.verification.training.last_writes import judge_last_writes
 from distgroups.verification.training.ledger import Ledger
 from distgroups.verification.training.looking import take_look
 from distgroups.verification.training.peers import Peers, find_peers
@@ -128,6 +129,9 @@ class Auditor:
 
     def end(self, has_failed: bool) -> None:
         """After a failure it reads no tensor, since the device may be stuck, and says nothing that is tentative."""
+        with self._reading():
+            last_writes = judge_last_writes(self._checks, self.ignored, self.recorder, self.ledger)
+            self._log.learn(Moment("", self.recorder.steps), last_writes, Report())
         if has_failed:
             self._steps_at_end = self.recorder.steps
             self.collect()

@@ -76,12 +76,12 @@ class DataLog:
             self.this_step = self.this_step._replace(batch=_hash_of_batch(batch.data))
 
     def given_to_model(self, tensors: list[torch.Tensor]) -> None:
-        self.this_step = self.this_step._replace(model_input=_hash(tensors))
+        self.this_step = self.this_step._replace(model_input=hash_tensors(tensors))
 
     def before_backward(self, loss: Any, is_hashing: bool) -> Epoch | None:
         """Returns the epoch that this pass shows to be one of training, if it is the first to."""
         if is_hashing and self.this_step.loss is None:
-            self.this_step = self.this_step._replace(loss=_hash(_tensors_in(loss)))
+            self.this_step = self.this_step._replace(loss=hash_tensors(_tensors_in(loss)))
         if not self.has_new_batch or self._latest is None:
             return None
         self._latest.batches_trained_on += 1
@@ -116,7 +116,7 @@ def _epoch_of(sampler: Any, first_batch: Any) -> Epoch:
 
 def _hash_of_batch(data: Any) -> str | None:
     """Of its tensors on the host. To read the others would wait for their device."""
-    return _hash(tensor for tensor in _tensors_in(data) if tensor.is_cpu)
+    return hash_tensors(tensor for tensor in _tensors_in(data) if tensor.is_cpu)
 
 
 def _tensors_in(data: Any) -> Iterator[torch.Tensor]:
@@ -129,7 +129,7 @@ def _tensors_in(data: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _hash(tensors: Iterable[torch.Tensor]) -> str | None:
+def hash_tensors(tensors: Iterable[torch.Tensor]) -> str | None:
     readable = [local for local in map(local_tensor, tensors) if has_own_memory(local) and local.numel()]
     if not readable:
         return None

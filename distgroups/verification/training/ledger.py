@@ -51,6 +51,10 @@ class Ledger:
             self._claims[round_name] = _Claim(coverage, claimed)
             self._claims = dict(list(self._claims.items())[-_MOST_CLAIMS:])
 
+    def add_at_end(self, checked: Checked) -> None:
+        """What is about no optimizer."""
+        self._by_optimizer[""].add([checked])
+
     def complete_round(self, round_name: str, compared: Collection[int]) -> None:
         claim = self._claims.pop(round_name, None)
         if claim is None:

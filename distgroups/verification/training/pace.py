@@ -67,6 +67,11 @@ class Pace:
         self._on_leave.pop(id(history.optimizer()), None)
         self.routine.leaves.pop(id(history.optimizer()), None)
 
+    def wake(self, optimizer: object) -> None:
+        """Its next step is heard."""
+        if id(optimizer) in self._on_leave:
+            self.end_leave(self._on_leave[id(optimizer)])
+
     def end_leaves(self) -> None:
         self.count_unheard_steps()
         self._on_leave.clear()

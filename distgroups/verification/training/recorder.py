@@ -23,6 +23,7 @@ from distgroups.verification.training import history as histories
 from distgroups.verification.training.data_log import DataLog, find_repeat
 from distgroups.verification.training.gradient_use import GradientUse
 from distgroups.verification.training.history import FIRST_STEPS, LONG_WAIT, Clip, History, Load
+from distgroups.verification.training.logs import Logs
 from distgroups.verification.training.pace import Pace, is_idle
 from distgroups.verification.training.roster import MOST_OPTIMIZERS, Roster
 
@@ -53,6 +54,7 @@ class Recorder:
         self._tally = self._pace.routine.tally
         self._roster = Roster(self._tally)
         self._followed = self._pace.followed
+        self.logs = Logs(hooks, self.gradient_use, self._followed_params, self._tally, self._pace.wake)
         self._waiting: list[History] = []  # that have yet to step
         self._data = DataLog()
         self._clips: dict[Line | None, Clip] = {}  # since the last step
@@ -196,6 +198,7 @@ class Recorder:
             history.clips.clear()
         if history.is_watched:
             history.note_rates(optimizer)
+            history.wants_look |= self.logs.schedules.before_step(optimizer, history.step)
             if history.wants_look or self._pace.is_due(history.step):
                 self.did(Action.STEP)
                 self._observer.look(history)
@@ -214,6 +217,7 @@ class Recorder:
         is_followed = self._pace.is_look_near(history)
         if is_followed or self._followed:
             self.gradient_use.after_step(history.key, history.params() if is_followed else [])
+            self.logs.noise.after_step(history.step)
             self._pace.follow(history, is_followed)
         if history.is_watched:
             if 0 < history.step < FIRST_STEPS:
@@ -230,7 +234,7 @@ class Recorder:
             clip.reached_gradient &= not clip.param_ids <= own_ids
 
     def _keep_evidence(self, history: History) -> None:
-        use = self.gradient_use.before_step(history.key)
+        use = self.gradient_use.before_step(history.key, history.params() if history.key in self._followed else [])
         data = self._data.end_step()
         clips, self._clips = self._clips, {}
         if history.key in self._followed:

@@ -1,0 +1,135 @@
+"""`decay-misfiled` by name, and `schedule-overrun`."""
+
+import argparse
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import distgroups as dg
+from tests.support import models
+from tests.watching.harness import ROWS, Run, adamw, own_batch
+from tests.watching.lookalikes.cases import QUIET, Said, call, require
+
+pytestmark = pytest.mark.slow
+
+
+def sparing(backend, make, *patterns):
+    def by_name(model):
+        named = list(model.named_parameters())
+        spared = [param for name, param in named if any(pattern in name for pattern in patterns)]
+        others = [param for name, param in named if not any(pattern in name for pattern in patterns)]
+        groups = [{"params": others, "weight_decay": 0.1}, {"params": spared, "weight_decay": 0.0}]
+        return torch.optim.AdamW(groups)  # cause: decay-misfiled
+
+    run, tokens = Run(backend, make(), by_name), own_batch(0)
+    run.backward(run.model(tokens, labels=tokens).loss if make is models.llama else run.model(tokens))
+    run.step()
+
+
+def test_norms_that_the_spared_names_miss():
+    gains = {"norm.weight", "blocks.0.norm.weight", "blocks.1.norm.weight"}
+    usual = ("bias", "layer_norm.weight")
+    require(
+        sparing,
+        {
+            ("fsdp2", models.tiny, *usual): Said("decay-misfiled", "warning", names=gains),
+            ("zero2", models.llama, *usual): Said("decay-misfiled", "warning", words="input_layernorm"),  # none spared
+            ("ddp", models.llama, "layernorm"): Said("decay-misfiled", "warning", names={"model.norm.weight"}),
+            ("ddp", models.tiny, "bias", "norm"): QUIET,
+            ("ddp", models.tiny, "embed"): QUIET,
+            ("ddp", models.tiny, "blocks.1"): QUIET,
+            ("ddp", models.lora, *usual): QUIET,
+        },
+    )
+
+
+def prepared(kind, length):
+    accelerator = dg.create_accelerator()
+    model = models.tiny()
+    optimizer = adamw(model)
+    if kind == "torch":
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, length)  # cause: schedule-overrun
+    elif kind == "transformers":
+        scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 2, length)  # cause: schedule-overrun
+    else:
+        parts = [lr_scheduler.LinearLR(optimizer, total_iters=20), lr_scheduler.CosineAnnealingLR(optimizer, length)]
+        scheduler = lr_scheduler.SequentialLR(optimizer, parts, [20])  # cause: schedule-overrun
+    model, optimizer, batches, scheduler = accelerator.prepare(model, optimizer, DataLoader(ROWS, 2), scheduler)
+    assert (len(batches), accelerator.num_processes) == (24, dist.get_world_size())
+    steps = itertools.count(1)
+
+    def train_on(batch):
+        accelerator.backward(model(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+        if next(steps) == 5:
+            raise InterruptedError
+
+    return train_on, batches, scheduler
+
+
+def in_epochs(kind, length):
+    """It would take 96 steps."""
+    train_on, batches, scheduler = prepared(kind, length)
+    options = argparse.Namespace(epochs=4)
+    with pytest.raises(InterruptedError):
+        for _epoch in range(options.epochs):
+            for batch in tqdm(batches, disable=True):
+                train_on(batch)
+                scheduler.step()
+
+
+def up_to_a_limit(limit, length):
+    train_on, batches, scheduler = prepared("transformers", length)
+    done = 0
+    with pytest.raises(InterruptedError):
+        for _epoch in range(4):
+            for _number, batch in enumerate(batches):
+                train_on(batch)
+                scheduler.step()
+                done += 1
+                if done >= limit:
+                    break
+
+
+def decaying_for_a_while(length):
+    train_on, batches, scheduler = prepared("torch", length)
+    with pytest.raises(InterruptedError):
+        for step, batch in enumerate(batches):
+            train_on(batch)
+            if step < length // 2:
+                scheduler.step()
+
+
+def by_hand(stride, length, steps):
+    """Its loop's length cannot be read."""
+    run = Run("fsdp2")
+    scheduler = lr_scheduler.CosineAnnealingLR(run.optimizer, length)  # cause: schedule-overrun
+    for batch in map(own_batch, range(steps)):
+        run.train([batch])
+        for _ in range(stride):
+            scheduler.step()
+
+
+def test_a_cosine_that_passes_its_end():
+    foreseen = Said("schedule-overrun", words="2 at a time; the loop will step it about 192 times")
+    require(
+        call,
+        {
+            (in_epochs, "torch", 96): foreseen,
+            (in_epochs, "sequential", 76): foreseen,
+            (up_to_a_limit, 50, 50): Said("schedule-overrun", words="about 100 times"),
+            (by_hand, 2, 30, 19): Said("schedule-overrun", words="34 times, 2 at a time", by_step=18),
+            (by_hand, 1, 2, 5): Said("schedule-overrun", "warning"),
+            (in_epochs, "transformers", 192): QUIET,
+            (up_to_a_limit, 48, 96): QUIET,
+            (decaying_for_a_while, 24): QUIET,
+            (by_hand, 2, 6, 5): QUIET,  # a step beyond the end
+        },
+    )
