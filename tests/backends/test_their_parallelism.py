@@ -1,6 +1,7 @@
 """transformers' `DistributedConfig` and DeepSpeed's AutoTP, through every call, against the model in one process."""
 
 import importlib.util
+import math
 import os
 import warnings
 
@@ -80,12 +81,21 @@ def assert_trained(row, plan, model, steps):
     assert models.distance(gathered(plan, model), reference(row.architecture, steps)) < ROUNDING
 
 
+def first_gradient_norm(row):
+    model = whole_model(row.architecture)
+    model(**trainers.batch(0)).loss.backward()
+    return torch.cat([param.grad.flatten() for param in model.parameters()]).norm().item()
+
+
 def in_own_loop(row, folder):
     job = ShardedJob(row, folder / "start")
     sharded, whole = dg.Catalog.of(job.model), dg.Catalog.of(whole_model(row.architecture))
     assert facts(sharded) == facts(whole)
     assert sharded.fingerprint() == whole.fingerprint()
-    job.train([0, 1])
+    stats = {}
+    job.train([0], lambda: stats.update(dg.group_stats(job.plan, job.model, job.optimizer))).train([1])
+    norms = [norm for key, norm in stats.items() if key.startswith("grad_norm/")]
+    assert math.hypot(*norms) == pytest.approx(first_gradient_norm(row), rel=1e-5)
     assert not dg.verify(job.plan, job.model, job.optimizer).findings
     dg.save(job.plan, job.model, folder / "saved", job.optimizer)
     assert dg.digest(job.plan, job.model) == dg.digest(job.plan, folder / "saved")
@@ -172,7 +182,7 @@ def as_a_stage(row, folder):
             ("embedding.input",),
             "input",
             None,
-            38,
+            40,
             16,
         )
     assert facts(catalog).items() <= expected.items()

@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
 from tests.support import jobs, models, trainers
 
-_SIZES = {"vocab_size": 38, "hidden_size": 16, "num_hidden_layers": 2, "head_dim": 4, "intermediate_size": 24}
+_SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "head_dim": 4, "intermediate_size": 24}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 ARCHITECTURES = {
@@ -90,16 +90,18 @@ class ShardedJob:
             )
         assert_sharded(row, self.module)
 
-    def train(self, steps):
+    def train(self, steps, before_step=lambda: None):
         share, shares = dist.get_rank() // self.row.tp_size, self.row.world // self.row.tp_size
         for step in steps:
             loss = self.model(**{key: rows.chunk(shares)[share] for key, rows in trainers.batch(step).items()}).loss
             if self.row.zero is None:
                 loss.backward()
+                before_step()
                 self.optimizer.step()
                 self.optimizer.zero_grad()
             else:
                 self.model.backward(loss)
+                before_step()
                 self.model.step()
         return self
 

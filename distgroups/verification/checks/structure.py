@@ -18,7 +18,7 @@ TIE_SPLIT = Code(
     "Put the tied modules in one unit, as in fully_shard([embedding, head]), or leave both to the root. "
     "Tie them before fully_shard: a later tie holds only for equal shards, and before the first forward pass. "
     "After tensor parallelism, give both the same sharding and assign head.weight = embedding.weight. "
-    "transformers' DistributedConfig ties after it shards, so make the vocabulary a multiple of fsdp_size.",
+    "transformers' DistributedConfig ties after it shards, so make the vocabulary a multiple of fsdp_size * tp_size.",
 )
 TIE_DECLARED = Code(
     "tie-declared",
