@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import distgroups as dg
@@ -477,3 +477,52 @@ def test_hundreds_of_resumes_leave_a_loader_usable(tmp_path):
         for _ in range(400):
             run.resume()
         assert list(loader) == [1, 2]
+
+
+def with_own_queue():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    model.register_buffer("queue", torch.full((3,), float(dist.get_rank() if dist.is_initialized() else 9)))
+    return dg.Catalog.of(model), model
+
+
+def saves_own_queues(folder):
+    catalog, model = with_own_queue()
+    write("Checkpoints", folder / "own", catalog, model)
+    wrapped = DistributedDataParallel(model)
+    model.queue.fill_(dist.get_rank())
+    write("Checkpoints", folder / "broadcast", catalog, wrapped)
+
+
+def test_a_runs_own_buffers_are_not_dropped_silently_on_another_number_of_ranks(tmp_path):
+    ranks.run(2, saves_own_queues, tmp_path)
+    catalog, model = with_own_queue()
+    with pytest.warns(dg.DistgroupsWarning, match="each of the 2 ranks had its own buffers"):
+        dg.load(catalog, model, tmp_path / "own")
+    assert model.queue.tolist() == [0, 0, 0]
+    with warnings_as("error"):
+        dg.load(catalog, model, tmp_path / "broadcast")
+    with pytest.warns(dg.DistgroupsWarning) as said:
+        dg.Checkpoints(tmp_path / "own", catalog, model).resume()
+    assert any("own buffers" in str(one.message) for one in said)
+
+
+def saves_partial_state_while_ranks_differ(folder):
+    model = nn.ParameterList([DTensor.from_local(torch.zeros(3), dist.init_device_mesh("cpu", (2,)), [Replicate()])])
+    model.register_buffer("late", None)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    share = DTensor.from_local(torch.full((3,), dist.get_rank() + 1.0), model[0].device_mesh, [Partial()])
+    optimizer.state[model[0]]["momentum_buffer"] = share
+    with dg.Checkpoints(folder, dg.Catalog.of(model), model, optimizer, timeout=20) as run:
+        run.save(1)
+        with pytest.raises(dg.CheckpointError, match="extra cannot be saved"):
+            run.save(2, extra={"lock": object() if dist.get_rank() == 0 else 0})
+        if dist.get_rank() == 1:
+            model.late = torch.ones(1)
+        run.save(3)
+        run.resume()
+    return optimizer.state[model[0]]["momentum_buffer"].full_tensor().tolist()
+
+
+def test_partial_state_is_summed_only_once_all_ranks_have_come(tmp_path):
+    assert ranks.run(2, saves_partial_state_while_ranks_differ, tmp_path) == [[3, 3, 3]] * 2

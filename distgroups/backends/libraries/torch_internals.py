@@ -36,7 +36,9 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 
 def is_sharded_unlike(value: Any, param: torch.Tensor) -> bool:
     """Whether `value` is a DTensor that is sharded in another way than `param`, as a Partial one is."""
-    return is_dtensor(value) and value.placements != getattr(param, "placements", None)
+    if not is_dtensor(value) or value._spec is getattr(param, "_spec", None):
+        return False
+    return value.placements != getattr(param, "placements", None)
 
 
 def unsharded_class(cls: type) -> type:

@@ -243,7 +243,7 @@ class Manifest(SealedRecord, Description):
     tilings: dict[str, SavedTiling] = {}  # by name, the tensors that are stored in transformers' original format
     adapter_names: dict[str, str] = {}  # for each key of the file that was written for PEFT, the model's name
     adapter_config: str | None = None  # the SHA-256 of that file's config
-    # From version 3. If any rank wrote a file of its own: for each rank, the SHA-256 of its record there.
+    # From version 3. If any rank has copies of its own: for each that has, the SHA-256 of the record in its file.
     own_files: list[str | None] = []
 
     @property

@@ -49,8 +49,8 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
 
 def _checksums(regions: Sequence[StoredRegion], plan: LoadPlan, ranks: Ranks) -> dict[StoredRegion, int]:
     algorithm = plan.checkpoint.digest_algorithm
-    if plan.in_memory:
-        checksums = algorithm.checksums(Piece(one.region, plan.in_memory[one]) for one in regions)
+    if plan.read_already:
+        checksums = algorithm.checksums(Piece(one.region, plan.read_already[one]) for one in regions)
     else:
         progress = Progress(f"checking {plan.checkpoint.title}", sum(one.nbytes for one in regions), ranks.is_first)
         checksums = stored_checksums(regions, algorithm, progress)

@@ -35,10 +35,10 @@ def read_once(plan: LoadPlan, allocate: Allocate, ranks: Ranks) -> LoadPlan:
     regions = [read.stored for read in reads]
     device = plan.destination.state.live.accelerator_device()
     tensors = allocate([TensorSpec(one.region.sizes, one.spec.dtype) for one in regions], device)
-    in_memory = dict(zip(regions, tensors, strict=True))
-    blocks = (block for one, data in in_memory.items() for block in one.tensor.blocks(Piece(one.region, data)))
+    read_already = dict(zip(regions, tensors, strict=True))
+    blocks = (block for one, data in read_already.items() for block in one.tensor.blocks(Piece(one.region, data)))
     fill_blocks(blocks, Progress(f"reading {plan.checkpoint.title}", nbytes, ranks.is_first))
-    return replace(plan, in_memory=in_memory)
+    return replace(plan, read_already=read_already)
 
 
 def copy_tensors(plan: LoadPlan, ranks: Ranks) -> dict[str, dict[str, Any]]:
@@ -72,7 +72,7 @@ def _copy_state(plan: LoadPlan, progress: Progress, targets: Sequence[tuple[str,
 def _copy(copies: Sequence[CopyItem], plan: LoadPlan, progress: Progress) -> None:
     unread: list[Block] = []
     for source, key, target in copies:
-        data = plan.in_memory.get(StoredRegion(source, key, target.region))
+        data = plan.read_already.get(StoredRegion(source, key, target.region))
         if data is None:
             unread += source.tensors[key].blocks(target)
         else:

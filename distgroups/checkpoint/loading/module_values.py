@@ -63,12 +63,14 @@ def plan_values(
     lost = [key for key in values.tensor_keys(encoded) if key not in checkpoint.weights.specs]
     if lost:
         raise CheckpointError(f"{checkpoint.title} lacks {name_list(lost)}. Pass the whole checkpoint.")
+    unstored = [key for key in places if key not in stored and key not in left_out]
+    own = checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size) if unstored else {}
     return ValuesPlan(
         places=places,
         saved=saved,
         replicas={key: late_on_any_rank[key] if key in late else view.replicas(key) for key in saved},
         late=list(late),
-        missing=[key for key in places if key not in stored and key not in left_out],
+        missing=[key for key in unstored if key not in own],
         unexpected=[key for key in unlisted if key not in late_on_any_rank],
         device=state.live.accelerator_device(),
     )

@@ -105,7 +105,7 @@ class LoadPlan:
     group_updates: list[GroupUpdate] = field(default_factory=list)
     option_notes: list[str] = field(default_factory=list)
     own_state: dict[str, StoredValue] = field(default_factory=dict)  # this rank's own optimizer tensors, by key
-    in_memory: dict[StoredRegion, torch.Tensor] = field(default_factory=dict)  # what need not be read again
+    read_already: dict[StoredRegion, torch.Tensor] = field(default_factory=dict)
     lost_copies: str | None = None  # why ranks get the lowest rank's values in place of those that they had
 
     @property

@@ -11,6 +11,7 @@ from torch import nn
 
 from distgroups.backends.libraries.torch_internals import around_resumed_iterators, open_ranks
 from distgroups.base.arguments import require_counts
+from distgroups.base.collector import gc_paused
 from distgroups.base.errors import CheckpointError, ConfigError, DamagedCheckpointError, warn
 from distgroups.base.patches import Patches
 from distgroups.catalog import Catalog
@@ -20,7 +21,7 @@ from distgroups.checkpoint.running.background import BackgroundSave
 from distgroups.checkpoint.running.resuming import Restore, ResumeOptions, resume_newest
 from distgroups.checkpoint.running.retention import Retention
 from distgroups.checkpoint.running.signals import HeldSignals
-from distgroups.checkpoint.running.snapshot import Snapshots
+from distgroups.checkpoint.running.snapshot import Snapshot, Snapshots
 from distgroups.checkpoint.running.writing import Writer
 from distgroups.checkpoint.saving import extra_data
 from distgroups.checkpoint.state.job import Job
@@ -166,16 +167,7 @@ class Checkpoints:
     def _save(self, step: int, extra: Mapping[str, Any] | None, makes_room: bool) -> None:
         self._join()
         ranks = self._open_ranks("save")
-        with ranks.fail_at_next_collective():
-            self._give_notes()
-            step = _as_step(step)
-            extra_data.require_storable(extra or {})
-            extra = values.decode(values.encode({**(extra or {}), "step": step}))  # a copy, on the host
-        if self._first_save_id is None:
-            with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
-                if ranks.is_first:
-                    self._retention.claim.take()
-        snapshot = self._snapshots.take(step, ranks)
+        snapshot, extra = self._take_snapshot(step, extra, ranks)
         # Under a name of its own, so that its exchanges mix with neither the training thread's nor another run's.
         self._first_save_id = self._first_save_id or snapshot.save_id
         background_ranks = self._open_ranks(f"save (background {self._first_save_id})")
@@ -187,7 +179,24 @@ class Checkpoints:
             writer.write(makes_room)
             self._require_resumable(writer, ranks)
             self._in_flight = BackgroundSave([writer.remove_outdated])
-        self._step_saved_since_training, self._last_extra = step, values.encode(extra)
+        self._step_saved_since_training, self._last_extra = snapshot.step, values.encode(extra)
+
+    @gc_paused()
+    def _take_snapshot(
+        self, step: int, extra: Mapping[str, Any] | None, ranks: Ranks
+    ) -> tuple[Snapshot, dict[str, Any]]:
+        """Also a copy of `extra` on the host, with the step."""
+        with ranks.fail_at_next_collective():
+            live = self._snapshots.describe()
+            self._give_notes()
+            step = _as_step(step)
+            extra_data.require_storable(extra or {})
+            copied = values.decode(values.encode({**(extra or {}), "step": step}))
+        if self._first_save_id is None:  # or an earlier job could delete the files by which the ranks find their disks
+            with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
+                if ranks.is_first:
+                    self._retention.claim.take()
+        return self._snapshots.take(live, step, ranks), copied
 
     def spare(self, steps: Iterable[int]) -> None:
         """Have `keep` leave these steps alone, in place of those that it spared before. The first rank's count.
@@ -282,7 +291,7 @@ class Checkpoints:
             raise in_flight.error
 
     def _give_notes(self) -> None:
-        """Only the first rank has any, and a warning may be set to raise."""
+        """Only the first rank of a disk has any, and a warning may be set to raise."""
         while self._retention.notes:
             warn(self._retention.notes.pop(0))
 

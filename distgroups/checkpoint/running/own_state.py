@@ -40,8 +40,15 @@ class OwnState:
         self._sharded: dict[str, dict[str, torch.Tensor]] = {}  # by object and key, the live DTensors
         self.from_lowest_rank: list[str] = []  # the objects that differed between the ranks that saved
         self.has_same_ranks = len(files.manifest.files) == ranks.size
+        if not self.has_same_ranks:
+            with ranks.fail_at_next_collective(long_running=True):
+                shared = self._with_shared_weights() if ranks.is_first else None
+            self.from_lowest_rank = ranks.broadcast(shared)
         with ranks.fail_at_next_collective(long_running=True):
             self._read(ranks)
+        if files.manifest.sharded_digests:
+            ranks.barrier()  # the objects' `state_dict` may be collective
+        with ranks.fail_at_next_collective(long_running=True):
             in_objects = files.source(SHARDED).tensors
             self._stored_whole = Source(files.title, {SHARDED + key: tensor for key, tensor in in_objects.items()})
             pieces = {key: piece for name in self._stored for key, piece in self._place_sharded(name).items()}
@@ -64,21 +71,28 @@ class OwnState:
             if name in self._stored:
                 self._give(name, kept)
 
+    def _with_shared_weights(self) -> list[str]:
+        """An EMA must not be lost because its BatchNorm statistics differ. A loss or a position is one rank's."""
+        files = self._files
+        unbound = {name for name, kept in self._objects.by_name.items() if not kept.is_bound_to_ranks}
+        differing = sorted(unbound.difference(files.manifest.alike))
+        if not differing:
+            return []
+        first, last = files.own_file(files.first_file_here()), files.own_file(files.last_file_here())
+        return [name for name in differing if _share_weights(first, last, name)]
+
     def _read(self, ranks: Ranks) -> None:
         files = self._files
         names = {
             name for name, kept in self._objects.by_name.items() if self.has_same_ranks or not kept.is_bound_to_ranks
         }
-        alike = names.intersection(files.manifest.alike)
+        from_first_file = names.intersection(files.manifest.alike)
         if self.has_same_ranks:
-            self._take(files.own_file(ranks.members.index(ranks.rank)), names - alike)
-        elif names - alike:
-            # An EMA must not be lost because its BatchNorm statistics differ. A loss or a position is one rank's.
-            first, last = files.own_file(files.first_file_here()), files.own_file(files.last_file_here())
-            self.from_lowest_rank = [name for name in sorted(names - alike) if _share_weights(first, last, name)]
-            self._take(first, set(self.from_lowest_rank))
-        if alike:
-            self._take(files.own_file(files.first_file_here()), alike)
+            self._take(files.own_file(ranks.members.index(ranks.rank)), names - from_first_file)
+        else:
+            from_first_file.update(self.from_lowest_rank)
+        if from_first_file:
+            self._take(files.own_file(files.first_file_here()), from_first_file)
 
     def _take(self, own: OwnFile, names: set[str]) -> None:
         taken = {name: value for name, value in own.record.objects.items() if name in names}

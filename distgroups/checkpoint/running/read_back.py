@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -32,14 +33,23 @@ def read_back(folder: StepFolder, ranks: Ranks) -> None:
         for number in range(ranks.members.index(ranks.rank), len(manifest.files), ranks.size):
             if is_on_one_disk or run_manifest.rank_file(number) in folder.files:
                 with RankFiles(folder) as files:
-                    own = files.own_file(number)
-                    own.check(own.record.digests)
-                    whole = files.source("")
-                    for at, saved in enumerate(manifest.files[number].regions):
-                        keys = [manifest.tensors[one].key for one in manifest.tensors_in(saved.tensor_set)]
-                        found = stored_checksums([StoredRegion(whole, key, saved.region) for key in keys], LATEST)
-                        checksums.append([number, at, base64.b64encode(np.array(found, dtype="<u8").data).decode()])
+                    checksums += [[number, at, text] for at, text in enumerate(_checksums_of(files, number))]
     ranks.reduce(checksums, functools.partial(_require_sums, folder))
+
+
+def _checksums_of(files: RankFiles, number: int) -> list[str]:
+    """For each region of one file. It is read from start to end."""
+    manifest, whole, own = files.manifest, files.source(""), files.own_file(number)
+    own.check(own.record.digests)
+    by_region = [
+        [StoredRegion(whole, manifest.tensors[at].key, saved.region) for at in manifest.tensors_in(saved.tensor_set)]
+        for saved in manifest.files[number].regions
+    ]
+    starts = {key: tensor.locate(0).start for key, tensor in own.source.tensors.items()}
+    in_order = sorted(itertools.chain(*by_region), key=lambda stored: starts.get(stored.key, 0))
+    checksums = dict(zip(in_order, stored_checksums(in_order, LATEST), strict=True))
+    arrays = (np.array([checksums[stored] for stored in some], dtype="<u8") for some in by_region)
+    return [base64.b64encode(array.data).decode() for array in arrays]
 
 
 def _require_sums(folder: StepFolder, received: Mapping[int, Any]) -> None:

@@ -146,7 +146,7 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         self._objects = objects
         self._ranks = ranks
         with contextlib.ExitStack() as open_files:
-            with ranks.fail_at_next_collective(long_running=True):
+            with ranks.fail_together(long_running=True):  # what follows runs the user's code, which may be collective
                 self._files = open_files.enter_context(RankFiles(folder))
             self._plans = self._check_models(job, layout, wanted)
             self._own = OwnState(self._files, objects, ranks)
@@ -199,18 +199,24 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
             if with_state:
                 dropped.append(f"the optimizer's of {name_list(with_state)}: add them to it before you resume")
         for its_plan in self._plans.values():
-            if its_plan.lost_copies is not None:
+            saved = its_plan.checkpoint.manifest
+            if its_plan.lost_copies is not None and saved is not None and saved.own_keys:  # buffers get only a warning
                 dropped.append(f"{its_plan.lost_copies}: resume on as many ranks, wrapped as before")
             if its_plan.unexpected:
                 dropped.append(f"{name_list(its_plan.unexpected)}: the model has no such names")
         return self._ranks.reduce(dropped, _on_all_ranks)
 
     def apply(self) -> None:
-        """Collective, and another collective must follow."""
-        for plan in self._plans.values():
-            apply_load(plan, self._ranks)
-        with self._ranks.fail_at_next_collective(long_running=True):
-            self._own.apply()
+        """Collective."""
+        first, *others = self._plans.values()
+        apply_load(first, self._ranks)
+        try:
+            for plan in others:
+                apply_load(plan, self._ranks)
+            with self._ranks.fail_together(long_running=True):
+                self._own.apply()
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} The model and its optimizer have been loaded already.") from error
 
     def warn_of_what_is_lost(self, dropped: list[str]) -> None:
         manifest, title = self._files.manifest, self._files.title
@@ -225,7 +231,7 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         if dropped:
             warn(f"With strict=False, this state of {title} is dropped:{bullets(dropped).rstrip()}")
         if self._own.from_lowest_rank:
-            warn(f"In {title}, {listing(self._own.from_lowest_rank)} differ between ranks. All get the lowest rank's.")
+            warn(f"In {title}, {listing(self._own.from_lowest_rank)} differ by rank. All get the lowest rank's.")
         if not self._own.has_same_ranks:
             lost = [name for name in self._objects.by_name if name in saved and name not in self._own.restored]
             warn(

@@ -27,6 +27,7 @@ class ModelRecords(NamedTuple):
     agreement: Agreement
     records: Records
     own_keys: list[str]
+    broadcast: set[str]  # the buffers that get the lowest rank's values at the next forward pass anyway
 
 
 class RunModel:

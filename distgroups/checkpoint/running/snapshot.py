@@ -1,4 +1,4 @@
-"""Copy a run's state to the host. This is all of a save that training waits for."""
+"""Copy a run's state to the host. Training waits for this, and not for the writing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distgroups.base.collector import gc_paused
 from distgroups.base.errors import RankError
 from distgroups.base.text import listing, name_ranks
 from distgroups.checkpoint.format.run_manifest import WEIGHTS, model_prefix
@@ -19,7 +18,7 @@ from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.running.placing import place_pieces
 from distgroups.checkpoint.running.run_model import ModelRecords, RunModel
 from distgroups.checkpoint.saving.description import config_files
-from distgroups.checkpoint.saving.own_copies import own_copies, whole_buffers
+from distgroups.checkpoint.saving.own_copies import broadcast_buffers, own_copies, whole_buffers
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.job import Job, State, describe
 from distgroups.checkpoint.state.objects import OwnValue, RunObjects, pieces_of
@@ -28,6 +27,14 @@ from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import ranks_by_value
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece
+
+
+class LiveRun(NamedTuple):
+    """What this rank has of a run at this moment. Its tensors are the live ones."""
+
+    states: dict[str, State]  # by the prefix of each model's keys
+    objects: dict[str, OwnValue]
+    sharded: dict[str, torch.Tensor]  # the DTensors in the objects
 
 
 class RankPart(NamedTuple):
@@ -74,27 +81,28 @@ class Snapshots:
         for buffer in (*self.buffers.values(), self._sharded_buffer, self._copy_buffer, self._object_buffer):
             buffer.release()
 
-    @gc_paused()
-    def take(self, step: int, ranks: Ranks) -> Snapshot:
+    def describe(self) -> LiveRun:
+        """The user's `state_dict` code may be collective, so this comes before anything that one rank may fail in."""
+        return LiveRun({prefix: describe(model.job) for prefix, model in self._models.items()}, *self._objects.encode())
+
+    def take(self, live: LiveRun, step: int, ranks: Ranks) -> Snapshot:
         """Collective. Each rank copies as was agreed for the last save, and one exchange shows if that was right."""
         if self._disk is None:
             self._disk = find_disk(self._root, ranks)
         disk = self._disk
         part, samples = None, None
         with ranks.fail_at_next_collective():
-            states = {prefix: describe(model.job) for prefix, model in self._models.items()}
-            objects, sharded = self._objects.encode()
-            wholes = self._as_agreed(states, disk, ranks)
+            wholes = self._as_agreed(live.states, disk, ranks)
             if wholes is not None:
                 samples = [model.sample(wholes[prefix], ranks) for prefix, model in self._models.items()]
-                part = self._copy(wholes, {}, objects, sharded, disk, ranks)
+                part = self._copy(wholes, {}, live, disk, ranks)
         save_id, drifts = ranks.reduce([step, list(self._models), samples], _decide)
         last_drifts = [model.drift for model in self._models.values()]
         if part is None or drifts is None or [Drift(*fields) for fields in drifts] != last_drifts:
-            wholes = {prefix: model.agree(states[prefix], ranks) for prefix, model in self._models.items()}
+            wholes = {prefix: model.agree(live.states[prefix], ranks) for prefix, model in self._models.items()}
             fetched = {prefix: model.fetch(wholes[prefix], disk, ranks) for prefix, model in self._models.items()}
             with ranks.fail_together():
-                part = self._copy(wholes, fetched, objects, sharded, disk, ranks)
+                part = self._copy(wholes, fetched, live, disk, ranks)
         return Snapshot(step, save_id, disk, self._model_names, part)
 
     def _as_agreed(self, states: Mapping[str, State], disk: Disk, ranks: Ranks) -> dict[str, WholeState] | None:
@@ -110,27 +118,28 @@ class Snapshots:
         self,
         wholes: Mapping[str, WholeState],
         fetched: Mapping[str, dict[str, Piece]],
-        objects: Mapping[str, OwnValue],
-        sharded: Mapping[str, torch.Tensor],
+        live: LiveRun,
         disk: Disk,
         ranks: Ranks,
     ) -> RankPart:
         models = {}
         copies: dict[str, OwnValue] = {}
-        of_objects = pieces_of(sharded)
+        of_objects = pieces_of(live.sharded)
         written = place_pieces(of_objects, (), disk, ranks)
         pieces = _pieces_in(self._sharded_buffer, {key: of_objects[key] for key in written})
         for prefix, model in self._models.items():
             whole = wholes[prefix]
-            models[prefix] = ModelRecords(whole.agreement, whole.inventory.records, model.own_keys)
+            models[prefix] = ModelRecords(
+                whole.agreement, whole.inventory.records, model.own_keys, broadcast_buffers(whole)
+            )
             pieces |= _pieces_in(model.buffer, model.pieces(whole, fetched.get(prefix, {}), disk, ranks))
             copies |= own_copies(whole, prefix, whole_buffers(whole) + model.own_keys, ranks)
         return RankPart(
             models=models,
             pieces=pieces,
             copies=_values_in(self._copy_buffer, copies),
-            objects=_values_in(self._object_buffer, objects),
-            sharded={key: TensorSpec.of(tensor) for key, tensor in sharded.items()},
+            objects=_values_in(self._object_buffer, live.objects),
+            sharded={key: TensorSpec.of(tensor) for key, tensor in live.sharded.items()},
             configs=config_files(wholes[WEIGHTS]) if ranks.rank == disk.first_rank else {},
         )
 

@@ -33,6 +33,9 @@ class _Table(NamedTuple):
 
     tensor_sets: list[str]
     files: list[dict[str, Any]]
+    with_copies: dict[
+        str, list[int]
+    ]  # by a model's prefix, the numbers of the files that have a rank's own values of it
 
 
 class Writer:
@@ -121,8 +124,11 @@ class Writer:
         for number, key in enumerate(joined.specs):
             if key in pieces:
                 numbers_by_region[pieces[key].region].append(number)
+        broadcast = {prefix + name for prefix, model in part.models.items() for name in model.broadcast}
+        lasting = [name for name in copies if name not in broadcast]
         return {
             **written._asdict(),
+            "has_copies": [prefix for prefix in part.models if any(name.startswith(prefix) for name in lasting)],
             "disk": members.index(self._snapshot.disk.first_rank),
             "regions": [
                 {"tensor_set": run_manifest.write_ranges(numbers), **run_manifest.region_fields(region)}
@@ -151,9 +157,9 @@ class Writer:
             version=FORMAT_VERSION,
             step=self.folder.step,
             run_id=self._run_id,
-            model=self._manifest_of(WEIGHTS, joined, self._extra, snapshot.part.configs),
+            model=self._manifest_of(WEIGHTS, joined, table, self._extra, snapshot.part.configs),
             other_models={
-                name: self._manifest_of(prefix, joined, {}, {}) for prefix, name in snapshot.model_names.items()
+                name: self._manifest_of(prefix, joined, table, {}, {}) for prefix, name in snapshot.model_names.items()
             },
             tensors=[
                 SavedTensor(key=key, dtype=dtype_name(spec.dtype), shape=list(spec.shape))
@@ -171,10 +177,12 @@ class Writer:
         )
 
     def _manifest_of(
-        self, prefix: str, joined: JoinedStep, extra: Mapping[str, Any], configs: Mapping[str, str]
+        self, prefix: str, joined: JoinedStep, table: _Table, extra: Mapping[str, Any], configs: Mapping[str, str]
     ) -> Manifest:
         """Of one model, as `save` would write it but for the files."""
         model = self._snapshot.part.models[prefix]
+        with_copies = set(table.with_copies.get(prefix, ()))
+        own_files = [file["own_sha256"] if number in with_copies else None for number, file in enumerate(table.files)]
         return make_manifest(
             make_description(model.agreement, joined.records[prefix], model.own_keys, extra),
             weights={key: joined.totals[prefix + key] for key in model.agreement.weights},
@@ -182,6 +190,7 @@ class Writer:
             id=self._snapshot.save_id,
             files=[],
             optimizer_files=[],
+            own_files=own_files if with_copies else [],
             configs={name: hashlib.sha256(text.encode()).hexdigest() for name, text in configs.items()},
         )
 
@@ -193,7 +202,10 @@ def _join_files(received: Mapping[int, Any]) -> _Table:
     """Most ranks name the same sets of tensors, so each is written once and then goes by its number."""
     set_numbers: dict[str, int] = {}
     files = [received[rank] for rank in sorted(received)]
-    for file in files:
+    with_copies = defaultdict(list)
+    for number, file in enumerate(files):
+        for prefix in file.pop("has_copies"):
+            with_copies[prefix].append(number)
         for region in file["regions"]:
             region["tensor_set"] = set_numbers.setdefault(region["tensor_set"], len(set_numbers))
-    return _Table(list(set_numbers), files)
+    return _Table(list(set_numbers), files, with_copies)

@@ -28,6 +28,10 @@ def whole_buffers(whole: WholeState) -> list[str]:
     return [name for name, weight in whole.inventory.weights.items() if is_whole_buffer(weight)]
 
 
+def broadcast_buffers(whole: WholeState) -> set[str]:
+    return {name for name in whole_buffers(whole) if whole.state.live.is_broadcast(whole.state.weights[name].tensor)}
+
+
 def own_copies(whole: WholeState, prefix: str, keys: Collection[str], ranks: Ranks) -> dict[str, OwnValue]:
     """This rank's module values, and its pieces of those tensors, as far as a lower rank's are the ones that count."""
     copies = {}

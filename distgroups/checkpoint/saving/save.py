@@ -20,7 +20,14 @@ from distgroups.checkpoint.saving.checks import check_not_finite, scan_values
 from distgroups.checkpoint.saving.description import make_description
 from distgroups.checkpoint.saving.file_owners import write_files
 from distgroups.checkpoint.saving.files import place_in_files
-from distgroups.checkpoint.saving.own_copies import differing, digests_of, own_copies, whole_buffers, write_rank_file
+from distgroups.checkpoint.saving.own_copies import (
+    broadcast_buffers,
+    differing,
+    digests_of,
+    own_copies,
+    whole_buffers,
+    write_rank_file,
+)
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
 from distgroups.checkpoint.split.agreement import WholeState, agree, owned
 from distgroups.checkpoint.split.records import join_records
@@ -72,12 +79,12 @@ def save(
     ranks = open_ranks("save", layout.group, timeout)
     extra = extra or {}
     with ranks.fail_at_next_collective():
+        state = describe(Job(catalog, model, optimizer, scheduler))
         if original_format and trainable_only:
             raise CheckpointError("original_format=True writes a whole model. Leave out it or trainable_only=True.")
         if ranks.is_first:
             extra_data.require_storable(extra)
         storage = storage_at(path)
-        state = describe(Job(catalog, model, optimizer, scheduler))
     whole = agree(state, layout, ranks, trainable_only, [storage.path(), max_file_bytes, bool(original_format)])
     records = join_records(whole.inventory.records, whole.agreement.view, ranks)
     extra_data.warn_if_ranks_differ(extra, ranks)
@@ -105,8 +112,8 @@ def _write_own_files(
     """Collective. A rank writes one only if it has something that would be lost otherwise."""
     own_sha256 = None
     with ranks.fail_at_next_collective(long_running=True), failing_untouched(storage):
-        live, weights = whole.state.live, whole.state.weights
-        buffers = [name for name in whole_buffers(whole) if not live.is_broadcast(weights[name].tensor)]
+        broadcast = broadcast_buffers(whole)
+        buffers = [name for name in whole_buffers(whole) if name not in broadcast]
         copies = own_copies(whole, WEIGHTS, buffers + description.own_keys, ranks)
         digests = digests_of(copies)
         stored_values = {WEIGHTS + name: data for name, data in description.entries.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from distgroups.checkpoint.split.records import join_planned_groups
 from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.inventory import Inventory, take_inventory
 from distgroups.checkpoint.state.job import State, stepped_but_frozen, with_trained
+from distgroups.checkpoint.state.optimizer_state import has_partial_state, with_summed_state
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.layout import Layout
 from distgroups.sharding.pieces import Piece, dtype_name
@@ -39,6 +41,8 @@ class Agreement(NamedTuple):
 
     def apply(self, state: State, ranks: Ranks) -> WholeState | None:
         """What `agree` would give, with no exchange. None if this rank's state has changed in more than its values."""
+        if any(map(has_partial_state, state.optimizers)):  # only `agree` may sum it, once all ranks have come
+            return None
         if _outline(state) != self.model_outline or (self.trainable_only and stepped_but_frozen(state)):
             return None
         state = self.view.rename(state)
@@ -77,7 +81,7 @@ def agree(
     model_outline = _outline(state)
     view = make_view(state, layout, ranks)
     with ranks.fail_at_next_collective():
-        state = view.rename(state)
+        state = view.rename(replace(state, params=list(map(with_summed_state, state.params))))
         inventory = take_inventory(state, trainable_only, ranks)
     has_optimizer = bool(state.optimizers)
     own_weights = _listed({name: weight.spec for name, weight in inventory.weights.items()})

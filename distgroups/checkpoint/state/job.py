@@ -74,7 +74,7 @@ class State:
 
 
 def describe(job: Job) -> State:
-    """It makes no collective call, and runs the modules' own `state_dict` code."""
+    """It sends no message. It runs the modules' own `state_dict` code, which may, so every rank must get here."""
     live = LiveModel(job.model)
     module_values = module_state.module_values(live)  # first: a layer may unpack its weight when it is asked
     state = describe_tensors(catalog_of(job.plan_or_catalog), live)

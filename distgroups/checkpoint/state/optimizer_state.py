@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from distgroups.backends import OptimizerAdapter, OptimizerParam
-from distgroups.backends.libraries.torch_internals import is_dtensor
+from distgroups.backends.libraries.torch_internals import is_dtensor, is_sharded_unlike
 from distgroups.backends.optimizers.kinds import OptimizerKind
 from distgroups.backends.optimizers.suitability import steps_whole_tensor
 from distgroups.base.errors import CheckpointError
@@ -46,7 +46,8 @@ class NamedParam(NamedTuple):
     own_name: str  # in this rank's catalog, which for an expert or a stage may not be the checkpoint's `name`
     # What its state is laid out like: `held`, or else the whole tensor, where that is stepped on an owner.
     for_state: OptimizerParam
-    # Only in a save, from `optimizer_additions`.
+    # Only in a save, from `with_summed_state` and `optimizer_additions`.
+    summed_fields: Mapping[str, torch.Tensor] = MappingProxyType({})
     additions: SavedAdditions | None = None
     added_fields: Mapping[str, torch.Tensor] = MappingProxyType({})
 
@@ -58,8 +59,9 @@ class NamedParam(NamedTuple):
     def state(self) -> dict[str, Any]:
         """As flat fields."""
         fields = state_fields.flatten(self.optimizer.state_of(self.held))
-        fields.update(self.added_fields)
-        return fields
+        return (
+            {**fields, **self.summed_fields, **self.added_fields} if self.summed_fields or self.added_fields else fields
+        )
 
     @property
     def delegate(self) -> torch.optim.Optimizer:
@@ -92,6 +94,26 @@ def name_params(tensors: Mapping[str, torch.Tensor], optimizers: Sequence[Optimi
             name = unclaimed.pop(id(held.param))
             named.append(NamedParam(name, optimizer, held, name, optimizer.for_state(held)))
     return named
+
+
+def has_partial_state(optimizer: OptimizerAdapter) -> bool:
+    """State that was made from a Partial gradient has no value until the ranks have summed it."""
+    sharded = ((stepped, state) for stepped, state in optimizer.inner.state.items() if is_dtensor(stepped))
+    return any(is_sharded_unlike(value, stepped) for stepped, state in sharded for value in state.values())
+
+
+def with_summed_state(param: NamedParam) -> NamedParam:
+    """Collective on the parameter's mesh, if it has partial state. The optimizer keeps that as it is."""
+    stepped: Any = param.for_state.stepped
+    if not is_dtensor(stepped):
+        return param
+    partial = {field: value for field, value in param.state.items() if is_sharded_unlike(value, stepped)}
+    summed = {
+        field: one.redistribute(placements=stepped.placements)
+        for field, one in partial.items()
+        if one.shape == stepped.shape
+    }
+    return param._replace(summed_fields=summed)
 
 
 def require_readable_moments(params: Sequence[NamedParam]) -> None:
@@ -147,7 +169,7 @@ class DescribedState(NamedTuple):
 
 
 def describe_states(params: Sequence[NamedParam], ranks: Ranks) -> dict[str, DescribedState]:
-    """By name. Every rank of a mesh must ask, since state made from a Partial gradient has yet to be summed."""
+    """By name. Partial state must have been summed."""
     described = {}
     immovable = []
     known: dict[Hashable, _Fields] = {}  # most parameters' states are alike, and training waits for this

@@ -78,10 +78,6 @@ class RankFiles(contextlib.ExitStack):
             self._opened[number] = Source.of_files(opened.location.path, [opened])
         return self._opened[number]
 
-    def require_file(self, number: int) -> None:
-        if number not in self._numbers_here:
-            raise self._elsewhere(rank_file(number))
-
     def first_file_here(self) -> int:
         """The number of the file that has what was the same on every rank."""
         firsts = [number for number in self._numbers_here if self.manifest.files[number].disk == number]
@@ -93,7 +89,8 @@ class RankFiles(contextlib.ExitStack):
         return self._numbers_here[-1]
 
     def own_file(self, number: int) -> OwnFile:
-        self.require_file(number)
+        if number not in self._numbers_here:
+            raise self._elsewhere(rank_file(number))
         if number not in self._own_files:
             self._own_files[number] = OwnFile.read(self.file(number), self.manifest.files[number].own_sha256)
         return self._own_files[number]
