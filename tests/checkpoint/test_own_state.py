@@ -408,7 +408,7 @@ def test_on_another_number_of_ranks_an_average_is_the_lowest_ranks_and_a_positio
         dg.Checkpoints(tmp_path, dg.Catalog.of(model), model, state=objects).resume()
     assert {key: value.tolist() for key, value in objects["ema"].state.items()} == {"weight": [1, 1], "mean": [3, 3]}
     assert objects["position"].state == {"at": 0}
-    assert "state['ema'] differ between ranks" in str(said[0].message)
+    assert "state['ema'] differ by rank" in str(said[0].message)
 
 
 def half_frozen():

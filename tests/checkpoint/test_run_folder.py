@@ -295,7 +295,8 @@ def extra_and_bytes_read(folder):
 
 
 def save_sharded(folder):
-    Marked(folder, jobs.fsdp2(nn.Sequential(nn.Linear(300, 300, bias=False)))).save(1, 2)
+    """Each file is longer than the gap that a request reads past."""
+    Marked(folder, jobs.fsdp2(nn.Sequential(nn.Linear(600, 600, bias=False)))).save(1, 2)
 
 
 def test_the_ranks_share_the_reading_that_finds_the_newest_sound_extra(tmp_path):
