@@ -18,32 +18,28 @@ STEPS = 2
 class Step(NamedTuple):
     optimizer: int  # its id
     batches: list  # since the step before, each as a list
-    passes: int
+    is_of_parameters: bool
 
 
 def _steps_of(script, backend):
-    steps, batches, passes, optimizers = [], [], [], []
+    steps, batches, optimizers = [], [], []
 
     def iterate(original, loader):
         for batch in original(loader):
             batches.append(batch.tolist())
             yield batch
 
-    def backward(original, *args, **kwargs):
-        passes.append(None)
-        return original(*args, **kwargs)
-
     def stepped(optimizer, *args):
         optimizers.append(optimizer)  # which keeps its id its own
-        steps.append(Step(id(optimizer), batches.copy(), len(passes)))
+        tensors = (tensor for param_group in optimizer.param_groups for tensor in param_group["params"])
+        is_of_parameters = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
+        steps.append(Step(id(optimizer), batches.copy(), is_of_parameters))
         batches.clear()
-        passes.clear()
 
     with Patches() as patches, register_optimizer_step_post_hook(stepped):
         patches.wrap(DataLoader, "__iter__", iterate)
-        patches.wrap(torch.autograd, "backward", backward)
         script(backend)
-    return steps[: 2 * STEPS]
+    return steps[:STEPS]
 
 
 def world_of(backend):
@@ -58,14 +54,12 @@ def bare_steps(script, backend):
 # By the words of each reason: whether it is true of the ranks' steps.
 REASONS = {
     "do not come from a torch DataLoader": lambda by_rank: any(
-        not any(step.batches for step in steps[:STEPS]) for steps in by_rank
+        not any(step.batches for step in steps) for steps in by_rank
     ),
     "A new optimizer takes step 2": lambda by_rank: any(steps[0].optimizer != steps[1].optimizer for steps in by_rank),
     "may have dropped some on purpose": lambda by_rank: len(by_rank[0][1].batches) > len(by_rank[0][0].batches),
     "ranks take their own parts of one batch": lambda by_rank: by_rank[0][0].batches == by_rank[1][0].batches != [],
-    "backward passes, so it is not known": lambda by_rank: any(
-        len(step.batches) > step.passes for step in by_rank[0][:STEPS]
-    ),
+    "tensors are in no torch.nn.Module": lambda by_rank: not by_rank[0][0].is_of_parameters,
 }
 
 
