@@ -98,6 +98,12 @@ def muon_on_shards():
     Run("fsdp2", optimizer=muon).train()
 
 
+def compiled():
+    run = Run("ddp", scripts.Towers())
+    run.model = torch.compile(run.model, backend="eager")
+    run.train(loss=lambda outputs: (outputs[0] * outputs[1]).mean())
+
+
 def on_a_hybrid_mesh_where_there_are_ranks_for_it():
     Run("hsdp" if dist.get_world_size() > 1 else "fsdp2").train()
 
@@ -114,6 +120,7 @@ def on_a_hybrid_mesh_where_there_are_ranks_for_it():
         tensor_parallel_ranks_that_share_their_batch,
         bf16_with_master_weights_and_clipping,
         muon_on_shards,
+        compiled,
         on_a_hybrid_mesh_where_there_are_ranks_for_it,
     ],
 )
