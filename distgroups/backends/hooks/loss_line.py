@@ -21,15 +21,19 @@ _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 
 def keep_stacks_after(hooks: QuietHooks, model: nn.Module, patches: Patches) -> None:
     """From the end of the model's forward pass, until `patches` are undone."""
+    listening = Patches()
+    patches.on_undo(listening.undo)
 
     def after_forward(*args: Any) -> None:
-        handle.remove()
+        listening.undo()
         mode = torch.autograd.set_detect_anomaly(True, check_nan=False)
         patches.on_undo(mode.__exit__)
 
-    if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-        handle = model.register_forward_hook(hooks.quiet(after_forward))
-        patches.on_undo(handle.remove)
+    # Lightning runs `training_step`, and so the loss, inside a wrapper's forward pass.
+    inner = getattr(model, "module", model)
+    for module in [model, *(inner.children() if hasattr(inner, "training_step") else ())]:
+        if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            listening.on_undo(module.register_forward_hook(hooks.quiet(after_forward)).remove)
 
 
 def line_of_loss(loss: Any) -> Line | None:
