@@ -6,7 +6,6 @@ The JSON has the format's name, its version and the record. In place of an array
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import os
 import uuid
@@ -35,17 +34,19 @@ _REMEDY = "Make it again with `distgroups compare --record`."
 
 def write(record: Record, path: str | os.PathLike[str]) -> None:
     """An earlier file is replaced only once this one is whole."""
-    numbers = bytearray()
+    numbers = _Numbers()
     document = {"format": FORMAT, "version": VERSION, "record": record}
-    description = json.dumps(document, default=functools.partial(_as_json, numbers)).encode()
-    for member, size in ((_DESCRIPTION, len(description)), (_NUMBERS, len(numbers))):
+    description = json.dumps(document, default=numbers.as_json).encode()
+    for member, size in ((_DESCRIPTION, len(description)), (_NUMBERS, 8 * numbers.count)):
         if size > MAX_BYTES[member]:
             raise ConfigError(f"Cannot write {path}: {_too_large(member)}. Record fewer steps.")
     unfinished = Path(path).parent / f".{uuid.uuid4().hex}.unfinished"
     try:
         with zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr(_DESCRIPTION, description)
-            archive.writestr(_NUMBERS, numbers)
+            with archive.open(_NUMBERS, "w", force_zip64=True) as file:
+                for array in numbers.arrays:
+                    file.write(array.astype("<f8").tobytes())
         os.replace(unfinished, path)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
@@ -104,12 +105,19 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(size + 1)  # never more than it declares
 
 
-def _as_json(numbers: bytearray, value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        start = len(numbers) // 8
-        numbers += value.astype("<f8").tobytes()
-        return {_ARRAY: [start, start + value.size]}
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+class _Numbers:
+    """The arrays of a record, in the order in which its JSON meets them."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self.count = 0
+
+    def as_json(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            self.count += value.size
+            return {_ARRAY: [self.count - value.size, self.count]}
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _with_arrays(value: Any, numbers: np.ndarray) -> Any:

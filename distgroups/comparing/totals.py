@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ _SUMMED = {"weight": SIZE, "gradient": SIZE, "clipped": SIZE, "update": SIZE, "m
 def add_up(own: Record, ranks: Ranks, device: torch.device | None = None) -> Record:
     """Collective. Every rank gets the whole record. Ranks may hold other tensors, as a pipeline's stages do.
 
+    The steps of `own` are emptied on the way, so that a rank never holds two records.
     NCCL needs this rank's `device`, unless the script has set it.
     """
     numbers = sorted(map(int, _union({str(step.number): None for step in own.steps}, ranks)))
@@ -93,18 +95,19 @@ def _describe(own: Step, ranks: Ranks) -> Step:
 
 def _add_sketches(own: Step, step: Step, ranks: Ranks, device: torch.device | None) -> None:
     """A row for each sketch that some rank may have. Its last column counts the ranks that do."""
-    fields = list(_fields(own, step))
+    fields = [(holder, field) for holder, field, _ in _fields(own, step)]
     rows = np.zeros((len(fields) + len(step.buffers), SIZE + 1))
-    terms = [term for _, _, term in fields] + [own.buffers.get(name) for name in step.buffers]
+    terms = itertools.chain((term for _, _, term in _fields(own, step)), map(own.buffers.get, step.buffers))
     for row, term in zip(rows, terms, strict=True):
         if term is not None:
             row[: len(term)] = term
             row[-1] = 1
+    own.tensors.clear()
     rows = ranks.all_reduce_floats(rows, device)
-    for (holder, field, _), row in zip(fields, rows[: len(fields)], strict=True):
+    for (holder, field), row in zip(fields, rows[: len(fields)], strict=True):
         if row[-1]:
-            setattr(holder, field, row[: _SUMMED[field]])
-    step.buffers = dict(zip(step.buffers, rows[len(fields) :, :SIZE], strict=True))
+            setattr(holder, field, row[: _SUMMED[field]].copy())
+    step.buffers = dict(zip(step.buffers, rows[len(fields) :, :SIZE].copy(), strict=True))
 
 
 def _fields(own: Step, step: Step) -> Iterator[tuple[TensorStep | Batch, str, np.ndarray | None]]:

@@ -8,12 +8,13 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 SCRIPT = """
 import json, os, pathlib, sys, torch, torch.distributed as dist, transformers
@@ -46,29 +47,35 @@ MODELS = {
 }
 TORCHRUN = ["torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]
 ONE_RANK = ["env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0", sys.executable]
-# Freed memory goes back at once, so that a peak is what was in use.
-SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "1048576"}
+SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+# Freed memory goes back at once, so that a peak is what was in use. That is slow, so times are taken without it.
+FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "1048576"}
 
 
 class Cost(NamedTuple):
     seconds: float
+    processor_seconds: float  # of all processes
     megabytes: dict[int, float]  # the highest peak of a rank, by the number of ranks in its run
 
 
-def run(*command):
+def run(command, settings):
+    """Processes are sampled, since `compare` kills its ranks and nobody waits for them."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         Path(folder, "train.py").write_text(SCRIPT)
         Path(folder, "ranks").mkdir()
-        peaks, start = {}, time.perf_counter()
-        with subprocess.Popen(command, cwd=folder, env=os.environ | SETTINGS, stdout=log, stderr=log) as process:
-            while process.poll() is None:
-                time.sleep(0.02)
+        peaks, used, start = {}, {}, time.perf_counter()
+        with psutil.Popen(command, cwd=folder, env=os.environ | SETTINGS | settings, stdout=log, stderr=log) as job:
+            while job.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    for process in [job, *job.children(recursive=True)]:
+                        used[process.pid] = process.cpu_times().user + process.cpu_times().system
                 for rank in os.listdir(Path(folder, "ranks")):
                     world, pid = map(int, rank.split("-"))
                     peaks[world] = max(peaks.get(world, 0), peak_megabytes(pid))
+                time.sleep(0.05)
         log.seek(0)
-        assert process.returncode == 0, log.read()[-3000:]
-        return Cost(time.perf_counter() - start, peaks)
+        assert job.returncode == 0, log.read()[-3000:]
+        return Cost(time.perf_counter() - start, sum(used.values()), peaks)
 
 
 def peak_megabytes(pid):
@@ -78,13 +85,29 @@ def peak_megabytes(pid):
     return 0  # it has ended
 
 
+def three_runs(sizes, settings):
+    """The bare job, its bare script on one rank, and the comparison."""
+    script = ["train.py", json.dumps(sizes)]
+    launchers = (TORCHRUN, ONE_RANK, [sys.executable, "-m", "distgroups", "compare", "--", *TORCHRUN])
+    return [run([*launcher, *script], settings) for launcher in launchers]
+
+
+def time_of(title):
+    costs = three_runs(MODELS[title], {})
+    for field in ("seconds", "processor_seconds"):
+        job, alone, compared = (getattr(cost, field) for cost in costs)
+        ratio = compared / (job + alone)
+        print(f"{title}, {field}: {job:.1f} and {alone:.1f} bare, {compared:.1f} compared: {ratio:.2f}", flush=True)
+
+
+def memory_of(title):
+    job, alone, compared = three_runs(MODELS[title], FOR_MEMORY)
+    for who, world, bare in (("a rank of the job", 2, job), ("the reference", 1, alone)):
+        peak = bare.megabytes[world]
+        print(f"{title}, {who}: {peak:.0f} MB bare, {compared.megabytes[world] - peak:+.0f} MB compared", flush=True)
+
+
 if __name__ == "__main__":
-    for title, sizes in MODELS.items():
-        script = ["train.py", json.dumps(sizes)]
-        job, alone = run(*TORCHRUN, *script), run(*ONE_RANK, *script)
-        compared = run(sys.executable, "-m", "distgroups", "compare", "--", *TORCHRUN, *script)
-        ratio = compared.seconds / (job.seconds + alone.seconds)
-        print(f"{title}: {job.seconds:.1f} s and {alone.seconds:.1f} s bare, {compared.seconds:.1f} s: {ratio:.2f}")
-        for who, world, bare in (("a rank of the job", 2, job), ("the reference", 1, alone)):
-            peak = bare.megabytes[world]
-            print(f"  {who}: {peak:.0f} MB bare, {compared.megabytes[world] - peak:+.0f} MB compared", flush=True)
+    for model in MODELS:
+        time_of(model)
+        memory_of(model)
