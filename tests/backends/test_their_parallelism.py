@@ -1,27 +1,30 @@
 """transformers' `DistributedConfig` and DeepSpeed's AutoTP, through every call, against the model in one process."""
 
-import importlib.util
 import math
 import os
 import warnings
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
 from peft import get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
+from transformers import GPTBigCodeConfig, GPTBigCodeForCausalLM
 
 import distgroups as dg
 from tests.comparing.harness import codes_of, compared
 from tests.support import models, ranks, trainers
 from tests.support.language_models import (
+    MARKS,
     Row,
     ShardedJob,
     assert_sharded,
     pretrained,
     reference,
+    saved_start,
+    script,
     trainer_of,
     weights_of,
     whole_model,
@@ -29,10 +32,7 @@ from tests.support.language_models import (
 from tests.support.runs import Holder
 from tests.watching.harness import watched
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("transformers.distributed.fsdp"), reason="transformers is too old"),
-]
+pytestmark = MARKS
 
 FUSED_SPECS = [
     {"patterns": [r".*gate_up_proj\.weight$"], "partition_type": "column", "shape": [2, -1], "partition_dim": 0},
@@ -66,11 +66,6 @@ def rows(*usual):
 
 def facts(catalog):
     return {one.name: (one.aliases, one.roles, one.component, one.layer, one.fan_in, one.fan_out) for one in catalog}
-
-
-def saved_start(row, folder):
-    whole_model(row.architecture).save_pretrained(folder / "start")
-    return folder / "start"
 
 
 def gathered(plan, model):
@@ -146,21 +141,6 @@ def load_weights(row, folder):
     """Without distgroups."""
     stored = load_file(folder / "model.safetensors")
     return {name: stored[name] for name in reference(row.architecture, 0)}
-
-
-def script(row, folder, accumulation=1):
-    trainer = trainer_of(row, folder / "start", folder / "output", accumulation, max_grad_norm=0.3)
-    if dist.get_world_size() > 1:
-        trainer.add_callback(AssertsSharding(row))
-    trainer.train()
-
-
-class AssertsSharding(TrainerCallback):
-    def __init__(self, row):
-        self.row = row
-
-    def on_step_begin(self, *args, model, **kwargs):
-        assert_sharded(self.row, model)
 
 
 @rows("fsdp_ep", "interleaved", "autotp_zero1")
@@ -257,6 +237,22 @@ def test_autotp_ranks_that_zero_cuts_at_different_places_keep_masters_and_run_mu
     assert (updates["model.layers.0.mlp.down_proj.weight"] - expected).norm() < 0.1 * expected.norm()
 
 
+def with_one_key_and_value_for_all_heads(folder):
+    model = GPTBigCodeForCausalLM(GPTBigCodeConfig(vocab_size=40, n_embd=16, n_layer=1, n_head=4, n_positions=8))
+    plan = dg.Plan(dg.Catalog.of(model), lr=1e-2)
+    config = ROWS["autotp_zero0"].zero_config()
+    engine, *_ = deepspeed.initialize(model=model, optimizer=models.adamw(plan.groups(model)), config=config)
+    assert model.transformer.h[0].attn.c_attn.weight.shape == (8 + 4 + 4, 16)
+    assert dg.Catalog.of(engine).fingerprint() == plan.catalog.fingerprint()
+    with pytest.raises(dg.BackendError, match="repeated on several ranks"):
+        dg.save(plan, engine, folder)
+
+
+def test_a_layer_that_autotp_repeats_in_part_is_refused(tmp_path):
+    ranks.run(2, with_one_key_and_value_for_all_heads, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def with_adapters(row, folder):
     model = get_peft_model(pretrained(row.architecture, folder / "start", **row.sizes), trainers.lora_config())
     assert not isinstance(next(param for param in model.parameters() if param.requires_grad), DTensor)
@@ -292,85 +288,3 @@ def test_a_run_keeps_an_interleaved_tensor_in_the_users_state(tmp_path):
     row = ROWS["interleaved"]
     saved_start(row, tmp_path)
     ranks.run(row.world, with_an_average, row, tmp_path)
-
-
-# What transformers itself trains wrongly. Each is shown first without distgroups.
-
-
-def gradient_errors(row, folder, steps=1, accumulation=1):
-    """The names whose gradient in the last step is not that of one process."""
-    model, whole = pretrained(row.architecture, folder / "start", **row.sizes), whole_model(row.architecture)
-    share, shares = dist.get_rank() // row.tp_size, row.world // row.tp_size
-    optimizers = [torch.optim.SGD(one.parameters(), lr=0.5, foreach=False) for one in (model, whole)]
-    for step in range(steps):
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        batch = trainers.batch(step)
-        whole(**batch).loss.backward()
-        for micro in range(accumulation):
-            own = {key: one.chunk(shares)[share].chunk(accumulation)[micro] for key, one in batch.items()}
-            (model(**own).loss / accumulation).backward()
-    wrong = set()
-    for name, param in model.named_parameters():
-        gradient = param.grad.full_tensor() if isinstance(param.grad, DTensor) else param.grad
-        expected = whole.get_parameter(name).grad
-        if (gradient - expected).norm() > 1e-3 * expected.norm():
-            wrong.add(name.split(".")[-2])
-    return wrong
-
-
-def test_compare_finds_that_accumulation_sums_the_gradients_of_head_norms_again(tmp_path):
-    row = ROWS["tp_ep"]
-    saved_start(row, tmp_path)
-    assert ranks.same(ranks.run(row.world, gradient_errors, row, tmp_path, accumulation=2)) == {"q_norm", "k_norm"}
-    verdict = compared(script, row, tmp_path, 2, world=row.world, steps=1)
-    assert codes_of(verdict) == ["gradient-wrong"]
-    assert "k_norm" in str(verdict)
-
-
-def with_an_uneven_tie(row, folder):
-    wrong = gradient_errors(row, folder, steps=2)
-
-    def train():
-        trainer_of(row, folder / "start", folder / "output", max_steps=1, save_strategy="no").train()
-
-    return wrong, [finding.code for finding in watched(train)[0].findings]
-
-
-def test_watch_finds_a_tied_vocabulary_that_fsdp_size_does_not_divide(tmp_path):
-    row = Row(3, "llama", {"fsdp_size": 3})
-    saved_start(row, tmp_path)
-    results = ranks.run(row.world, with_an_uneven_tie, row, tmp_path, store="tcp")
-    assert "embed_tokens" in results[0][0]
-    assert {code for _, codes in results for code in codes} == {"tie-split"}
-
-
-PACKED = {"model.layers.*.mlp.gate_up_proj": "packed_colwise", "model.layers.*.mlp.down_proj": "rowwise"}
-
-
-def with_packed_rows(row, folder):
-    model = pretrained(row.architecture, folder / "start", **row.sizes)
-    losses = []
-
-    def step():
-        loss = model(**trainers.batch(0)).loss
-        losses.append(loss.item())
-        loss.backward()
-        torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False).step()
-
-    report, _ = watched(step)
-    dg.load(dg.Catalog.of(model), model, folder / "start")
-    losses.append(model(**trainers.batch(0)).loss.item())
-    return losses, {finding.code for finding in report.findings}
-
-
-def test_watch_finds_packed_rows_that_were_loaded_in_the_wrong_order_which_load_mends(tmp_path):
-    row = Row(4, "phi3", {"fsdp_size": 2, "tp_size": 2, "tp_plan": PACKED})
-    saved_start(row, tmp_path)
-    expected = whole_model(row.architecture)(**trainers.batch(0)).loss.item()
-    results = ranks.run(row.world, with_packed_rows, row, tmp_path, store="tcp", timeout=200)
-    (as_loaded, mended), _ = results[0]
-    assert abs(as_loaded - expected) > 1e-5
-    assert abs(mended - expected) < 1e-6
-    assert any("rows-misordered" in codes for _, codes in results)

@@ -1,12 +1,14 @@
 """Language models that transformers or DeepSpeed's AutoTP shards by itself, and the same training in one process."""
 
 import functools
+import importlib.util
 import math
 from typing import NamedTuple
 from unittest import mock
 
 import accelerate
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -16,6 +18,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
 from tests.support import jobs, models, trainers
 
+MARKS = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("transformers.distributed.fsdp"), reason="transformers is too old"),
+]
 _SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "head_dim": 4, "intermediate_size": 24}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
@@ -145,3 +151,23 @@ def assert_sharded(row, model):
         assert layers[0].mlp.experts.down_proj.device_mesh["ep"].size() == row.sizes["ep_size"]
     if row.architecture == "llama4":
         assert layers[0].feed_forward.experts.gate_up_proj.placements[-1].split_factor == 2
+
+
+def saved_start(row, folder):
+    whole_model(row.architecture).save_pretrained(folder / "start")
+    return folder / "start"
+
+
+def script(row, folder, accumulation=1):
+    trainer = trainer_of(row, folder / "start", folder / "output", accumulation, max_grad_norm=0.3)
+    if dist.get_world_size() > 1:
+        trainer.add_callback(AssertsSharding(row))
+    trainer.train()
+
+
+class AssertsSharding(transformers.TrainerCallback):
+    def __init__(self, row):
+        self.row = row
+
+    def on_step_begin(self, *args, model, **kwargs):
+        assert_sharded(self.row, model)
