@@ -94,7 +94,7 @@ class GatheredWrites:
     def _values(self, param: torch.Tensor) -> torch.Tensor:
         """With an element of each row, since a new token's may be all that is written."""
         data = param.detach()
-        of_rows = data[(slice(None), *[0] * (data.ndim - 1))] if data.ndim else data.reshape(1)
+        of_rows = data.reshape(len(data), -1)[:, 0] if data.ndim else data.reshape(1)
         return torch.cat([self._sample(data), of_rows])
 
 

@@ -51,7 +51,7 @@ def factor_on_means(loss: torch.Tensor, loss_scales: Collection[int]) -> float:
         name = "" if node is None else node.name()
         if name in _MEANS or (name in _SUMS and not is_in_mean):
             inputs = [edge for edge in node.next_functions if edge[0] is not None]
-            terms += [(factor, name in _MEANS, *edge) for edge in inputs]
+            terms += [(factor, name in _MEANS, one, its_position) for one, its_position in inputs]
         elif is_in_mean or (name in _LOSSES and node._saved_reduction == _MEAN):
             factors.append(abs(factor))
         else:

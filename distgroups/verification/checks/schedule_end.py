@@ -20,7 +20,7 @@ SCHEDULE_OVERRUN = Code("schedule-overrun", _PROBLEM, _REMEDY)
 SCHEDULE_CYCLES = Code(
     "schedule-overrun",
     _PROBLEM,
-    "Unless it is meant to swing, its length must count every call of its step() in the whole run.",
+    "Unless it is meant to swing or the run ends early, its length must count every call of its step().",
     severity="warning",
     case="cyclic",
 )
@@ -42,10 +42,14 @@ def _overrun(job: Job) -> Iterator[Fault | Checked | NotChecked]:
 
 
 def _fault(followed: Followed) -> Fault:
-    """It is certain if the schedule would have fitted the run, had it been stepped once at a time."""
+    """It is certain if the schedule would have fitted the run, had it been stepped once at a time.
+
+    Otherwise it may be meant to swing, or a callback may be yet to end the run early.
+    """
     cosine, stride, final = followed.cosine, followed.stride, followed.final
     would_fit = stride > 1 and (final is None or final <= _ROUNDING * stride * cosine.end)
-    code = SCHEDULE_OVERRUN if would_fit or not cosine.may_be_cyclic else SCHEDULE_CYCLES
+    is_certain = would_fit or (followed.has_climbed and not cosine.may_be_cyclic)
+    code = SCHEDULE_OVERRUN if is_certain else SCHEDULE_CYCLES
     detail = f"it has {cosine.argument}, and has been stepped {followed.position} times"
     if stride > 1:
         detail += f", {stride} at a time"

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from distgroups.backends.hooks.framework_steps import steps_of_framework
 from distgroups.backends.upstream import imported_class
 from distgroups.base import call_sites
 from distgroups.base.call_sites import Line
@@ -55,6 +56,9 @@ def read_progress(outside: Sequence[Line], passes: int) -> Progress | None:
 
     `passes` counts the backward passes, which stand for the iterations of a loop that has no index.
     """
+    steps = steps_of_framework()
+    if steps is not None:
+        return Progress(steps.planned, steps.taken, {})
     iterations, counter, gaps = 1.0, None, {}
     try:
         for loop, frame in _loops_on_stack(outside):

@@ -77,7 +77,8 @@ class Followed:
 
     def _is_beyond(self, position: float, share: float) -> bool:
         beyond = position - self.cosine.end
-        return beyond > share * (self.cosine.end - self.cosine.peak) and beyond >= _STRIDES_OF_GRACE * self.stride
+        descent = self.cosine.end - self.cosine.peak
+        return beyond > share * descent and beyond >= min(_STRIDES_OF_GRACE * self.stride, descent / 2)
 
 
 class ScheduleLog:

@@ -3,16 +3,19 @@
 import argparse
 import itertools
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import distgroups as dg
-from tests.support import models
+from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
+from tests.support import models, trainers
 from tests.watching.harness import ROWS, Run, adamw, own_batch
 from tests.watching.lookalikes.cases import QUIET, Said, call, require
 
@@ -117,7 +120,46 @@ def by_hand(stride, length, steps):
             scheduler.step()
 
 
-def test_a_cosine_that_passes_its_end():
+class Lit(lightning.LightningModule):
+    def __init__(self, length):
+        super().__init__()
+        self.net, self.length = models.tiny(), length
+
+    def training_step(self, batch):
+        self.trainer.should_stop = self.global_step == 4
+        return self.net(batch)
+
+    def configure_optimizers(self):
+        optimizer = adamw(self)
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, self.length)  # cause: schedule-overrun
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def in_lightning(length):
+    """It would take 20 epochs of 12 steps."""
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    place = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "plugins": [TorchElasticEnvironment()]}
+    trainer = lightning.Trainer(max_epochs=20, accumulate_grad_batches=2, **place, **quiet)
+    trainer.fit(Lit(length), DataLoader(ROWS, 2))
+
+
+class Stopping(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step == 4
+
+
+def in_trainer(folder):
+    model = models.llama()
+    optimizer = adamw(model)
+    scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 0, 10)  # cause: schedule-overrun
+    arguments = trainers.arguments("ddp", folder, max_steps=50, save_strategy="no")
+    trainer = transformers.Trainer(model, arguments, train_dataset=trainers.DATA, optimizers=(optimizer, scheduler))
+    trainer.add_callback(Stopping())
+    engage_cpu_ranks(trainer)
+    trainer.train()
+
+
+def test_a_cosine_that_passes_its_end(tmp_path):
     foreseen = Said("schedule-overrun", words="2 at a time; the loop will step it about 192 times")
     require(
         call,
@@ -127,6 +169,9 @@ def test_a_cosine_that_passes_its_end():
             (up_to_a_limit, 50, 50): Said("schedule-overrun", words="about 100 times"),
             (by_hand, 2, 30, 19): Said("schedule-overrun", words="34 times, 2 at a time", by_step=18),
             (by_hand, 1, 2, 5): Said("schedule-overrun", "warning"),
+            (in_lightning, 20): Said("schedule-overrun", "warning", words="about 240 times"),
+            (in_trainer, tmp_path): Said("schedule-overrun", "warning", words="about 50 times"),
+            (in_lightning, 240): QUIET,
             (in_epochs, "transformers", 192): QUIET,
             (up_to_a_limit, 48, 96): QUIET,
             (decaying_for_a_while, 24): QUIET,
