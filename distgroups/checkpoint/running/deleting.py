@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import itertools
 import threading
 from collections.abc import Iterator
 
@@ -28,8 +27,7 @@ def delete_step(root: Storage, folder: StepFolder, stop: threading.Event) -> boo
             storage.write_bytes(UNFINISHED, b"")
     if folder.is_finished:
         storage.remove([MANIFEST])
-    ours = sorted(filter(_is_ours, folder.marks.union(folder.files)))
-    storage.remove(itertools.takewhile(lambda name: not stop.is_set(), ours))
+    storage.remove(sorted(filter(_is_ours, folder.marks.union(folder.files))), stop)
     if stop.is_set():
         return False
     if storage.list_files().keys() - {UNFINISHED}:

@@ -21,12 +21,10 @@ from distgroups.checkpoint.format.run_manifest import ABANDONED, MARKS, REPLACED
 from distgroups.checkpoint.running.deleting import delete_step
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.storage.claims import Claim, TakenOverError
-from distgroups.checkpoint.storage.interface import Listing, Storage, explained
+from distgroups.checkpoint.storage.interface import NEVER, Listing, Storage, explained
 from distgroups.checkpoint.stored import steps
 from distgroups.checkpoint.stored.steps import StepFolder
 from distgroups.ranks.collectives import Ranks
-
-_NEVER = threading.Event()
 
 
 class _Survey(NamedTuple):
@@ -83,7 +81,7 @@ class Retention:
                 if ranks.rank == disk.first_rank:
                     self.claim.take()
         if makes_room and not (self._is_tidy and disk.is_shared_by_all):
-            self._tidy(disk, ranks, _NEVER)
+            self._tidy(disk, ranks, NEVER)
         self._is_tidy = False
 
     def after_save(self, new: StepFolder, disk: Disk, ranks: Ranks) -> None:
@@ -111,7 +109,7 @@ class Retention:
         """Delete this job's own failed save. If that looks whole, a job that has taken over may be resting on it."""
         with contextlib.suppress(OSError, CheckpointError):  # the save's error is the one to show
             if not failed.is_finished or self.claim.is_held():
-                delete_step(self.root, failed, _NEVER)
+                delete_step(self.root, failed, NEVER)
 
     def _survey(self, known: StepFolder | None = None) -> _Survey:
         listed = self.root.listing()
@@ -177,7 +175,7 @@ class Retention:
 
     def _delete_all(self, folders: Sequence[StepFolder], survey: _Survey, stop: threading.Event) -> None:
         self.claim.require_held()
-        self.root.remove(name for name in survey.root.files if name.startswith(f".{SEEN_BY}"))
+        self.root.remove([name for name in survey.root.files if name.startswith(f".{SEEN_BY}")])
         for folder in itertools.takewhile(lambda folder: not stop.is_set(), folders):
             if delete_step(self.root, folder, stop):
                 self._staying.add(folder.name)

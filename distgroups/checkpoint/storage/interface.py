@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distgroups.base.errors import CheckpointError
@@ -12,6 +13,7 @@ from distgroups.base.text import byte_size
 from distgroups.ranks.heartbeat import beat
 
 PARTIAL = ".partial"  # ends the name of a file that waits for its place, so that no loader picks it up
+NEVER = threading.Event()  # as the `stop` of work that must finish
 _WRITE_BYTES = 8 << 20
 _MAX_WHOLE_BYTES = 1_000_000_000  # of anything that is read into memory at once, such as a manifest
 
@@ -142,8 +144,8 @@ class Storage(ABC):
         """Make a small file that appears whole or not at all, and is durable."""
 
     @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Remove those of the files that exist. A link is not followed. Names are drawn only as they are needed."""
+    def remove(self, names: Sequence[str], stop: threading.Event = NEVER) -> None:
+        """Remove those of the files that exist, until `stop` is set. A link is not followed."""
 
     @abstractmethod
     def remove_folder(self) -> None:

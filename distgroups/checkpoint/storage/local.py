@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from distgroups.checkpoint.storage.flushing import FlushedFile
-from distgroups.checkpoint.storage.interface import PARTIAL, Listing, NewFile, Storage, StoredFile
+from distgroups.checkpoint.storage.interface import NEVER, PARTIAL, Listing, NewFile, Storage, StoredFile
 from distgroups.checkpoint.storage.local_file import LocalFile
 from distgroups.ranks.heartbeat import beat
 
@@ -73,8 +74,10 @@ class LocalStorage(Storage):
         self.publish(name + PARTIAL, name)
         self.sync()
 
-    def remove(self, names: Iterable[str]) -> None:
+    def remove(self, names: Sequence[str], stop: threading.Event = NEVER) -> None:
         for name in names:
+            if stop.is_set():
+                return
             (self._folder / name).unlink(missing_ok=True)
             beat()
 

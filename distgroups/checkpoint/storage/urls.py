@@ -6,17 +6,17 @@ import contextlib
 import errno
 import functools
 import glob
-import itertools
 import posixpath
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from distgroups.base.errors import CheckpointError, MissingExtraError
-from distgroups.checkpoint.storage.interface import Listing, NewFile, ShortFileError, Storage, StoredFile
+from distgroups.checkpoint.storage.interface import NEVER, Listing, NewFile, ShortFileError, Storage, StoredFile
 from distgroups.checkpoint.storage.outages import as_os_error, patiently
 from distgroups.checkpoint.storage.uploads import FsspecUpload
 from distgroups.ranks.heartbeat import beat
@@ -154,15 +154,13 @@ class FsspecStorage(Storage):
     def put(self, name: str, data: bytes) -> None:
         self.write_bytes(name, data)
 
-    def remove(self, names: Iterable[str]) -> None:
-        # Only the asynchronous file systems, which the object stores' are, do more in `rm` than one after another.
-        batch_size = _BULK_NAMES if self._file_system.async_impl else 1
-        remaining = iter(names)
-        while batch := list(itertools.islice(remaining, batch_size)):
-            for name in self._left_by_bulk_removal(batch):
-                with contextlib.suppress(FileNotFoundError):
-                    _request(self._file_system.rm_file, self._path_of(name))
-                beat()
+    def remove(self, names: Sequence[str], stop: threading.Event = NEVER) -> None:
+        for name in self._left_by_bulk_removal(names, stop):
+            if stop.is_set():
+                return
+            with contextlib.suppress(FileNotFoundError):
+                _request(self._file_system.rm_file, self._path_of(name))
+            beat()
 
     def remove_folder(self) -> None:
         if not self._entries():
@@ -194,14 +192,18 @@ class FsspecStorage(Storage):
         if stored_size != size:
             raise OSError(errno.EIO, f"only {stored_size} of the {size} bytes of {posixpath.basename(name)} arrived")
 
-    def _left_by_bulk_removal(self, names: list[str]) -> list[str]:
+    def _left_by_bulk_removal(self, names: Sequence[str], stop: threading.Event) -> Sequence[str]:
         """A listing tells which are left: s3fs hides each file's failure, and some stores have no such request."""
         paths = [self._path_of(name) for name in names]
-        if len(names) <= _FEW_NAMES or any(map(glob.has_magic, paths)):  # `rm` would take those for patterns
+        has_bulk_removal = self._file_system.async_impl  # the others' `rm` is a loop
+        if not has_bulk_removal or len(names) <= _FEW_NAMES or any(map(glob.has_magic, paths)):  # `rm` takes patterns
             return names
-        with contextlib.suppress(OSError):
-            _request(self._file_system.rm, paths)
-        beat()
+        for start in range(0, len(paths), _BULK_NAMES):
+            if stop.is_set():
+                return names
+            with contextlib.suppress(OSError):
+                _request(self._file_system.rm, paths[start : start + _BULK_NAMES])
+            beat()
         listed = self._entries()
         return [name for name in names if name.partition("/")[0] in listed]
 
