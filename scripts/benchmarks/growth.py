@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -13,16 +14,16 @@ import distgroups as dg
 from distgroups.checkpoint.format.run_manifest import MANIFEST, RunManifest, step_folder
 from tests.support import models
 
-TRIES = 3
+TRIES = 5
 
 
-def best_seconds(call):
+def median_seconds(call):
     times = []
     for _ in range(TRIES):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times)
 
 
 def copy_step(source, step):
@@ -47,7 +48,7 @@ def save_seconds(count, keep):
         for step in range(1, count):
             copy_step(first, step)
         save()
-        return best_seconds(save)
+        return median_seconds(save)
 
 
 def build_seconds(count, maker):
@@ -55,7 +56,7 @@ def build_seconds(count, maker):
     rules = [dg.where(str(index)).set(lr=1 / (2 + index)) for index in range(count)]
     plan = dg.Plan(dg.Catalog.of(model), rules, lr=1.0)
     assert len(plan.planned_groups) == count
-    return best_seconds(lambda: dg.WholeTensorOptimizer(plan, model, maker))
+    return median_seconds(lambda: dg.WholeTensorOptimizer(plan, model, maker))
 
 
 if __name__ == "__main__":

@@ -94,6 +94,30 @@ def test_a_removal_in_bulk_takes_no_name_for_a_pattern_and_hides_no_failure(s3_e
     assert s3.find(bucket) == []
 
 
+class AzureStore(ObjectStore):
+    """As in adlfs, `rm` deletes all at once, but by default it first asks for each path in turn."""
+
+    protocol = ("azure", "abfs")
+    async_impl = True
+
+    def rm(self, path, expand_path=True):
+        for one in path if expand_path else ():
+            self.info(one)
+        ObjectStore.before("delete all", path)
+        for one in path:
+            os.unlink(one)
+
+
+def test_on_azure_a_removal_waits_for_no_request_for_each_file(tmp_path, monkeypatch):
+    fsspec.register_implementation("azure", AzureStore, clobber=True)
+    names, requests = list("abcdef"), []
+    for name in names:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(ObjectStore, "before", lambda operation, path: requests.append(operation))
+    storage_at(f"azure://{tmp_path}").remove(names)
+    assert (requests, files_in(tmp_path)) == (["delete all", "list"], [])
+
+
 @pytest.mark.parametrize(("max_parts", "expected"), [(10_000, [5, 5, 5]), (3, [6, 6])])
 def test_an_uploads_parts_are_equal_and_few_enough(max_parts, expected, s3_endpoint, bucket, s3_calls, monkeypatch):
     monkeypatch.setattr(use_s3(s3_endpoint), "default_block_size", 5 * MIB)  # as in s3fs 2024.6

@@ -198,11 +198,13 @@ class FsspecStorage(Storage):
         has_bulk_removal = self._file_system.async_impl  # the others' `rm` is a loop
         if not has_bulk_removal or len(names) <= _FEW_NAMES or any(map(glob.has_magic, paths)):  # `rm` takes patterns
             return names
+        # adlfs would first ask for each file, one after another.
+        options = {"expand_path": False} if "abfs" in self._file_system.protocol else {}
         for start in range(0, len(paths), _BULK_NAMES):
             if stop.is_set():
                 return names
             with contextlib.suppress(OSError):
-                _request(self._file_system.rm, paths[start : start + _BULK_NAMES])
+                _request(self._file_system.rm, paths[start : start + _BULK_NAMES], **options)
             beat()
         listed = self._entries()
         return [name for name in names if name.partition("/")[0] in listed]
