@@ -231,6 +231,7 @@ def test_the_tensors_are_the_callers_to_keep():
 def test_what_is_kept_for_the_next_call_does_not_keep_the_model():
     model = models.tiny()
     list(dg.gather(dg.Catalog.of(model), model))
+    dg.digest(dg.Catalog.of(model), model)
     weight = weakref.ref(model.embed.weight)
     del model
     gc.collect()
@@ -245,12 +246,23 @@ def test_a_call_sees_what_has_changed_since_the_last():
             model(torch.randn(4, 2))
             assert_identical(dict(dg.gather(catalog, model)), model.state_dict())
             assert list(dict(dg.gather(catalog, model, select=dg.where(ndim=2)))) == ["0.weight"]
+            assert dg.digest(catalog, model) == dg.digest(catalog, model.state_dict())
         assert agreements.call_count == 2
     assert_identical(dict(dg.gather(catalog, model, dtype=torch.float16)), model.half().state_dict())
     model[1].running_mean = torch.ones(3)
+    assert dg.digest(catalog, model.bfloat16()) == dg.digest(catalog, model.state_dict())
     model.register_buffer("late", torch.ones(2))
     model.register_buffer("scratch", torch.ones(2), persistent=False)
     assert_identical(dict(dg.gather(catalog, model)), model.state_dict())
+
+
+def test_a_call_sees_that_a_layouts_names_were_edited():
+    model, names = nn.Sequential(nn.Linear(1, 1, bias=False)), {}
+    catalog, layout = dg.Catalog.of(model), dg.Layout(names=names)
+    for number in "45":
+        names["0"] = number
+        assert list(dict(dg.gather(catalog, model, layout=layout))) == [f"{number}.weight"]
+        assert list(dg.digest(catalog, model, layout=layout)) == [f"{number}.weight"]
 
 
 def test_bad_input_is_refused_at_the_call():

@@ -16,6 +16,7 @@ from distgroups.base.collector import gc_paused
 from distgroups.base.errors import ConfigError
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.gathering.itinerary import Request, Select, find_itinerary
+from distgroups.checkpoint.gathering.kept import as_it_is_now
 from distgroups.checkpoint.gathering.under_way import Gathering, release_other_ranks
 from distgroups.checkpoint.state.exact_values import require_dtype, with_exact_values
 from distgroups.checkpoint.state.job import describe_tensors
@@ -55,7 +56,7 @@ def gather(
         head.weight [10, 4] torch.bfloat16
     """
     release_other_ranks()
-    layout = resolve_layout(layout)
+    layout = as_it_is_now(resolve_layout(layout))
     ranks = open_ranks("gather", layout.group, timeout)
     with gc_paused():
         with ranks.fail_at_next_collective():

@@ -6,19 +6,18 @@ A loop gathers the same way at every step, so that is kept for as long as no ran
 from __future__ import annotations
 
 import secrets
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from distgroups.base.errors import CheckpointError, PlanError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
 from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, pack
+from distgroups.checkpoint.gathering.kept import Kept
 from distgroups.checkpoint.huggingface.original_format import plan_writing
 from distgroups.checkpoint.split.agreement import owned
 from distgroups.checkpoint.split.global_view import GlobalView
@@ -35,7 +34,6 @@ from distgroups.sharding.tiles import Tiling
 from distgroups.sharding.transfer import BUCKET_BYTES, Route, Transfer
 
 BATCH_BYTES = 16 << 20  # of the tensors that travel together. On a CPU, larger buffers are fresh pages at every use.
-_KEPT_FOR_A_MODEL = 4
 
 Select = Callable[[Entry], Any]
 Pieces = Mapping[str, list[Piece]]  # those that this rank sends, by the key of the tensor that they go into
@@ -114,20 +112,22 @@ class Itinerary:
         return pieces
 
 
-_KEPT: WeakKeyDictionary[nn.Module, deque[Itinerary]] = WeakKeyDictionary()
+_KEPT = Kept[Itinerary]()
 
 
 def find_itinerary(state: State, request: Request, select: Select | None, ranks: Ranks) -> tuple[Itinerary, Pieces]:
     """Collective, with one exchange where an earlier one serves on all ranks."""
-    with ranks.fail_at_next_collective():
-        kept = _KEPT.setdefault(state.live.root.module, deque(maxlen=_KEPT_FOR_A_MODEL))
-        found = next((one for one in kept if one.serves(state, request, select)), None)
-        pieces = {} if found is None else found.pieces(state, ranks)
-    is_same_everywhere = ranks.reduce(None if found is None else found.id, lambda ids: len(set(ids.values())) == 1)
-    if found is not None and is_same_everywhere:
-        return found, pieces
-    kept.appendleft(Itinerary(state, request, select, ranks))
-    return kept[0], kept[0].pieces(state, ranks)
+
+    def apply(earlier: Itinerary) -> tuple[Itinerary, Pieces] | None:
+        return (earlier, earlier.pieces(state, ranks)) if earlier.serves(state, request, select) else None
+
+    model = state.live.root.module
+    found = _KEPT.reuse(model, apply, ranks)
+    if found is not None:
+        return found
+    itinerary = Itinerary(state, request, select, ranks)
+    _KEPT.add(model, itinerary, ranks)
+    return itinerary, itinerary.pieces(state, ranks)
 
 
 def _outline(state: State) -> list[Any]:

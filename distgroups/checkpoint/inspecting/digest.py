@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends import LiveModel
 from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.arguments import require_choice
+from distgroups.base.collector import gc_paused
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, changes
 from distgroups.checkpoint.format import values
+from distgroups.checkpoint.gathering.kept import Kept, as_it_is_now
 from distgroups.checkpoint.gathering.under_way import release_other_ranks
 from distgroups.checkpoint.huggingface import peft_format
 from distgroups.checkpoint.huggingface.keys import match_keys
-from distgroups.checkpoint.split.agreement import agree, owned
+from distgroups.checkpoint.split.agreement import Agreement, WholeState, agree, owned
 from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.exact_values import cast_dtype, require_dtype, with_exact_values
-from distgroups.checkpoint.state.job import describe_tensors
+from distgroups.checkpoint.state.job import State, describe_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint, Paths
 from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.checkpoint.stored.source import Source
@@ -33,6 +37,7 @@ from distgroups.sharding.layout import Layout, resolve_layout
 from distgroups.sharding.pieces import Piece
 
 _BLOCK_ELEMENTS = 1 << 22
+_KEPT = Kept[tuple[list[Any], Agreement]]()  # each with what else it was made for
 
 
 def digest(
@@ -76,6 +81,7 @@ def digest(
         return _digest_checkpoint(catalog, checkpoint, dtype, algorithm)
 
 
+@gc_paused()
 def _digest_model(
     catalog: Catalog, model: nn.Module, dtype: torch.dtype | None, algorithm: Algorithm, layout: Layout, ranks: Ranks
 ) -> dict[str, str]:
@@ -85,14 +91,31 @@ def _digest_model(
         changes.refuse(list(changes.of_buffers(catalog.buffers, live)))  # a checkpoint's digests go by the catalog
         if dtype is not None:
             state = with_exact_values(state, dtype)
-    whole = agree(state, layout, ranks, arguments=[algorithm.version, str(dtype)])
-    specs = {key: spec._replace(dtype=cast_dtype(spec.dtype, dtype)) for key, spec in whole.agreement.weights.items()}
+    whole = _agree(state, layout, [algorithm.version, str(dtype)], ranks)
+    specs = whole.agreement.weights
+    if dtype is not None:
+        specs = {key: spec._replace(dtype=cast_dtype(spec.dtype, dtype)) for key, spec in specs.items()}
     with ranks.fail_together(long_running=True):
         pieces = owned(whole.pieces(), ranks)
         checksums = algorithm.checksums_in_blocks(_cast(piece, specs[key].dtype) for key, piece in pieces.items())
         own = {key: Summand(pieces[key].region.numel, total) for key, total in zip(pieces, checksums, strict=True)}
     all_reduce = functools.partial(ranks.all_reduce_sum, model_device=live.accelerator_device())
     return {key: total.digest for key, total in add_up(specs, own, algorithm, all_reduce).items()}
+
+
+def _agree(state: State, layout: Layout, arguments: list[Any], ranks: Ranks) -> WholeState:
+    """As `agree`, in one exchange if the model has changed only in its values since an earlier digest."""
+    model, given = state.live.root.module, [dist.group.WORLD, state.catalog, as_it_is_now(layout), arguments]
+
+    def apply(earlier: tuple[list[Any], Agreement]) -> WholeState | None:
+        made_for, agreement = earlier
+        return agreement.apply(state, ranks) if made_for == given else None
+
+    whole = _KEPT.reuse(model, apply, ranks)
+    if whole is None:
+        whole = agree(state, layout, ranks, arguments=arguments)
+        _KEPT.add(model, (given, whole.agreement), ranks)
+    return whole
 
 
 def _of_mapping(tensors: Mapping[str, torch.Tensor]) -> Checkpoint:
