@@ -39,7 +39,7 @@ class Runner:
         size = 2 if row.ranks is Ranks.NCCL_PAIR else max(count for count in _RANK_COUNTS if count <= self._cards)
         return Team(size, backend="nccl", cards=min(self._cards, size))
 
-    def run(self, row):
+    def run(self, row, team=None):
         missing = [name for name in (*ALWAYS_NEEDED, *row.needs) if importlib.util.find_spec(name) is None]
         if missing:
             return Result(SKIPPED, f"this Python has no {', '.join(missing)}")
@@ -48,7 +48,7 @@ class Runner:
         started = time.monotonic()
         if started >= self._deadline:
             return Result(NOT_RUN, "there was no time left")
-        team = self.team_for(row)
+        team = team or self.team_for(row)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             exit_codes = self._run_ranks(row, team, folder)
