@@ -24,7 +24,7 @@ from tests.watching.harness import ROWS, STEPS, Run, adamw, loader, own_batch
 TORCH = ("ddp", "fsdp1", "fsdp2")
 ZERO = ("zero0", "zero1", "zero2", "zero3")
 EVERY = (*TORCH, *ZERO)
-EACH_LOOP = ("ddp", "zero3")  # for what no wrapper has a part in. An engine has its own backward pass and step.
+EACH_LOOP = ("ddp", "zero0")  # for what no wrapper has a part in. An engine has its own backward pass and step.
 ALL_NAMES = {name for name, _ in models.tiny().named_parameters()}
 
 
@@ -260,7 +260,7 @@ def draws_the_same_batches_with_other_dropout(backend):
 
 @faulty("epoch-repeated", EACH_LOOP)
 def never_sets_the_epoch(backend):
-    run, batches = Run(backend), loader(batch_size=3)
+    run, batches = Run(backend), loader(batch_size=5)
     for _ in range(2):
         for batch in batches:  # cause: epoch-repeated
             run.train([batch])
@@ -271,7 +271,7 @@ def seeds_the_sampler_by_rank(backend):
     Run(backend).train(loader(batch_size=16, seed=dist.get_rank()))
 
 
-@faulty("lr-zero", [*EACH_LOOP, "zero1"])
+@faulty("lr-zero", [*EACH_LOOP, "zero2"])
 def outlives_its_schedule(backend):
     run = Run(backend)
     scheduler = LinearLR(run.optimizer, 1.0, 0.0, total_iters=8)  # cause: lr-zero
@@ -412,7 +412,8 @@ def writes_one_rate_to_all_groups(backend):
 def diverges(backend):
     run = Run(backend)
     run.backward(run.model(own_batch(0)) * float("nan"))
-    run.step()  # the last, so that only the look at the end can see it
+    run.step()
+    return run  # only the look at the end can see it, and that needs the optimizer alive
 
 
 @faulty("not-training", ["zero1", "zero2", "zero3"])

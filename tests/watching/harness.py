@@ -20,6 +20,8 @@ from tests.support import jobs, models, ranks
 from tests.support.backends import WORLDS
 
 STEPS = 10
+# A third rank makes shards uneven. These have none, or cut them as another backend does.
+ON_TWO_RANKS = dict.fromkeys(["ddp", "ddp_unused", "fsdp1_NO_SHARD", "fsdp1_flat", "zero0", "zero1"], 2)
 ROWS = torch.cat([models.batch(step) for step in range(4)])
 
 
@@ -63,7 +65,8 @@ class Run:
         if self.is_zero:
             config = jobs.zero_config(int(backend[4]), accumulation=accumulation) | (config or {})
             self.optimizer = optimizer(model)
-            self.model, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config)
+            arguments = {"model": model, "optimizer": self.optimizer, "config": config}
+            self.model, *_ = deepspeed.initialize(**arguments)  # cause: lr-flattened
             assert self.model.dp_world_size == dist.get_world_size()
         else:
             self.model = wrap(backend, model)
@@ -92,7 +95,7 @@ def watched(script, *args, **options):
     """The report on this rank, and what it printed."""
     gc.collect()  # so that no model of an earlier script is mistaken for this one's
     with contextlib.redirect_stderr(io.StringIO()) as printed, dg.watch(**options) as watcher:
-        script(*args)
+        _kept = script(*args)
         dist.barrier()
     report = watcher.report
     assert not [what for what in report.skipped if "distgroups failed" in what or what.startswith("some steps")], report

@@ -249,7 +249,7 @@ def an_ema_and_a_reference_model(backend):
             average.update_parameters(run.module)
 
 
-@sound("ddp", "fsdp1", "zero3")
+@sound("ddp", "fsdp1", "zero2")
 def lora_whose_b_starts_at_zero(backend):
     model = models.lora()
     for name, param in model.named_parameters():

@@ -36,7 +36,7 @@ def problems_with(case, report):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_fault_is_named(backend):
     cases = [case for case in CASES if backend in case.backends]
-    reports = harness.reports([case.script for case in cases], backend)
+    reports = harness.reports([case.script for case in cases], backend, harness.ON_TWO_RANKS.get(backend))
     problems = [
         f"{case.script.__name__}: {problem}\n{reports[case.script]}"
         for case in cases

@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader
 import distgroups as dg
 from distgroups.backends.models.adapter import Adapter
 from tests.support import jobs, models, ranks
-from tests.support.backends import WORLDS
 from tests.watching.harness import Run, adamw, loader, own_batch, watched
 
 
@@ -32,7 +31,7 @@ def train_with_dropout(backend, outcomes):
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(dist.get_rank())
-    run.train(loader(batch_size=2))
+    run.train(loader(batch_size=4))
     weights = {name: weight.tolist() for name, weight in jobs.whole_weights(run.model).items()}
     outcomes.append((weights, torch.get_rng_state().tolist(), random.random(), numpy.random.random()))
 
@@ -48,7 +47,7 @@ def with_and_without(backends):
 
 @pytest.mark.slow
 def test_weights_and_random_state_are_the_same_bit_for_bit():
-    ranks.run(WORLDS["ddp"], with_and_without, ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"], timeout=200)
+    ranks.run(2, with_and_without, ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"], timeout=200)
 
 
 def plain_steps(model, optimizer, steps):

@@ -219,11 +219,19 @@ class Auditor:
         if not checks or not history.step or not history.is_watched:
             return
         expected = self._client.expectation_for(history, self.recorder.histories)
-        if expected is not None:
-            job = self._open_job(expected, find_peers(LiveModel(expected.model)))
-            summary, values = comparison.pack(checks, comparison.observe(checks, job))
-            outcome = _compare(checks, expected, job.ignored, history.step, {}, {this_rank(): summary}, values.get)
-            self._log.learn(Moment(history.key, history.step), outcome.report, outcome.tentative)
+        if expected is None:
+            return
+        peers = find_peers(LiveModel(expected.model))
+        job = self._open_job(expected, peers)
+        moment = Moment(history.key, history.step)
+        compare = functools.partial(_compare, checks, expected, job.ignored, history.step, {})
+        summary, values = comparison.pack(checks, comparison.observe(checks, job))
+        alone = compare({this_rank(): summary}, values.get)
+        if len(peers.ranks) > 1 and self._log.has_news(alone.report):
+            name = f"{self._round_name(history, peers, peers.ranks)}/after"
+            self.board.post(name, sorted(peers.ranks), summary, values, _as_json(name, moment, compare))
+            self.collect(_NEWS_PATIENCE)
+        self._log.learn(moment, alone.report, alone.tentative)
 
     def _open_training(self, expected: Expectation, history: History) -> tuple[Job, Peers]:
         peers = find_peers(LiveModel(expected.model))
