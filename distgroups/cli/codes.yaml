@@ -116,7 +116,7 @@
       cause: Steps or backward passes go by, and no weight learns. It is a warning where that may be meant.
       remedy: >-
         The message says which case it is. Turn gradient sync back on for each step's last backward pass, call the
-        optimizer's `step`, or look for NaN in the loss.
+        optimizer's `step`, build the optimizer from tensors that are not frozen, or look for NaN or 0 in the loss.
     decay-misfiled:
       cause: >-
         The script chooses what to decay by shape, as with `p.ndim < 2`. Under FSDP1 and `zero.Init` every tensor looks

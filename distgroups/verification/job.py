@@ -66,6 +66,7 @@ class Job:
         self.stage = self.catalog.stage if layout.stage is None else layout.stage
         # Equal on the ranks that must have the same model. Beyond its peers there may be other stages, or other jobs.
         self.scope = str(self.stage) if peers is None else f"{self.stage}/{replicas_key(peers.ranks)}"
+        self.replaced_names: frozenset[str] = frozenset()  # of ties that to_empty() or the like was seen to break
         self._peers = peers
         self.arguments = {
             "plan given": isinstance(plan_or_catalog, Plan),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,10 +51,12 @@ class Expectations:
                 return None
             model = LooseTensors(history.params())
         live = LiveModel(model)
-        lines = self._ties.lines_in(live)
+        expect = functools.partial(
+            Expectation, model, lines=self._ties.lines_in(live), replaced_names=self._ties.replaced_names(live)
+        )
         if self.given_plan is not None and _is_mostly_about(self.given_plan, live):
             self.given_plan_was_used = True
-            return Expectation(model, self.given_plan, _optimizers_of(live, history, histories), lines=lines)
+            return expect(self.given_plan, _optimizers_of(live, history, histories))
 
         if known.catalog is None or _is_stale(known.catalog, live):
             known.catalog = self._catalog(model, live)
@@ -67,7 +70,7 @@ class Expectations:
         silent = leniency.silent_codes(built, history.step)
         if known.plan is None:  # all of its tensors are frozen, and those that train are other optimizers'
             silent |= {PARAM_MISSING.name}
-        return Expectation(model, known.plan or known.catalog, [optimizer], silent, leniency.REWORDED, lines)
+        return expect(known.plan or known.catalog, [optimizer], silent, leniency.REWORDED)
 
     def _catalog(self, model: nn.Module, live: LiveModel) -> Catalog:
         """As it would have been before wrapping: a tie that has been broken since is one entry again."""

@@ -356,13 +356,24 @@ def builds_the_optimizer_before_sharding(backend):
     optimizer.step()
 
 
-@faulty("tie-broken", ["ddp", "fsdp1", "zero2"], names={"embed.weight", "head.weight"})
+@faulty("tie-broken", ["ddp", "fsdp1", "fsdp2", "zero2"], names={"embed.weight", "head.weight"})
 def materializes_with_to_empty(backend):
     with torch.device("meta"):
         model = models.Tiny()
     model.to_empty(device="cpu")  # cause: tie-broken
     model.load_state_dict(models.tiny().state_dict())
     Run(backend, model).train([own_batch(0)])
+
+
+@faulty("tie-split", ["fsdp2"], names={"embed.weight", "head.weight"})
+def shards_one_side_of_a_tie(backend):
+    model = models.tiny()
+    for module in (model.embed, model):
+        fully_shard(module)  # cause: tie-split
+    optimizer = adamw(model)
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
 
 
 @faulty("memory-shared", ["ddp"], names={"embed.weight", "head.weight"}, has_line=False)

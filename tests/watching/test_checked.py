@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ ACROSS_RANKS = {"agreement between ranks", "replicas", "replicas' gradients", "g
 
 def omissions(watcher):
     """Why, by what."""
-    return dict(what.removesuffix(")").split(" (", 1) for what in watcher.report.skipped)
+    return {what: why for what, _, why in (text.partition(" (") for text in watcher.report.skipped)}
 
 
 def fit(model, optimizer, steps, before_step=lambda: None):
@@ -100,6 +101,18 @@ def test_a_warning_about_a_late_optimizer_is_withdrawn_aloud(capsys):
         late.step()
     assert "the warning not-training is withdrawn" in capsys.readouterr().err
     assert watcher.report.findings == ()
+
+
+def test_a_cuda_graph_that_is_captured_between_looks_is_not_checked():
+    capturing = mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
+    with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", lambda: None), dg.watch() as watcher:
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        fit(model, optimizer, 11)
+        torch.cuda.CUDAGraph.capture_begin()
+        with capturing:
+            fit(model, optimizer, 1)
+    assert "what is captured in a CUDA graph" in watcher.report.skipped
 
 
 def with_compiled_steps():

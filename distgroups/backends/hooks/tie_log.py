@@ -43,6 +43,7 @@ class _Slot(NamedTuple):
 class _Tie:
     slots: list[_Slot]
     broken_at: Line | None = None
+    was_replaced: bool = False  # it was broken by one of `_REPLACING`, and so by no wrapper
 
     @property
     def is_whole(self) -> bool:
@@ -90,6 +91,11 @@ class TieLog:
             if len(tied_names) > 1:
                 yield tied_names
 
+    def replaced_names(self, live: LiveModel) -> frozenset[str]:
+        """Those of the ties that were broken by replacing their parameters, whatever a wrapper has done since."""
+        names = _names_by_slot(live)
+        return frozenset(names[key] for key, tie in self._ties.items() if tie.was_replaced and key in names)
+
     def lines_in(self, live: LiveModel) -> dict[Action, Line]:
         """Where one of the model's ties was seen to come apart."""
         names = _names_by_slot(live)
@@ -109,6 +115,7 @@ class TieLog:
         for tie in self._whole_before_call:
             if not tie.is_whole:
                 tie.broken_at = user_line()
+                tie.was_replaced = True
 
     def _on_registration(self, module: nn.Module, attribute: str, param: torch.Tensor | None) -> None:
         slot = _Slot(weakref.ref(module), attribute)
@@ -137,6 +144,7 @@ class TieLog:
         if all(other.key != slot.key for other in tie.slots):
             tie.slots.append(slot)
         tie.broken_at = None
+        tie.was_replaced = False
         for key in (first.key, slot.key):
             self._ties[key] = tie
             self._untyings.pop(key, None)

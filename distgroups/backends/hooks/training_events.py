@@ -162,6 +162,7 @@ class _Events:
         self._hooks.surround(
             torch.autograd, "backward", self._on_backward, self._on_backward_done, rests=self._routine.skips_backward
         )
+        self._hooks.surround(torch.cuda.CUDAGraph, "capture_begin", before=self._on_capture_begin)
         self._hear_zero_grad(Optimizer)
         self._hear_zero_grad(nn.Module)
         # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls. The public name of that is
@@ -231,6 +232,10 @@ class _Events:
         is_first = iterator._num_yielded == 1
         sampler = _shuffling_sampler(iterator._index_sampler) if is_first else None
         self._listener.fetched(Batch(data, id(iterator), is_first, sampler))
+
+    def _on_capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        """A hook that rests would not notice that it is captured."""
+        self._routine.passes_to_hear += 1
 
     def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_inside_backward():

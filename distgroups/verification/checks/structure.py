@@ -39,9 +39,11 @@ def _cataloged_ties(job: Job) -> Iterator[Fault | Checked]:
         yield Checked(_TIES)
     for tie in job.catalog.ties:
         refs = [job.live.parameters[name] for name in tie if name in job.live.parameters]
-        if job.live.splits_tie(refs):
+        is_apart = len({id(ref.tensor) for ref in refs}) > 1
+        was_replaced = is_apart and not job.replaced_names.isdisjoint(tie)
+        if job.live.splits_tie(refs) and not was_replaced:
             yield TIE_SPLIT.fault(*tie)
-        elif len({id(ref.tensor) for ref in refs}) > 1:
+        elif is_apart:
             yield TIE_BROKEN.fault(*tie)
 
 

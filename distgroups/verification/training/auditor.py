@@ -65,6 +65,7 @@ class Expectation:
     silent: frozenset[str] = frozenset()  # the codes that mean nothing here
     reworded: Mapping[str, Code] = field(default_factory=dict)  # by `Code.key`
     lines: Mapping[Action, Line] = field(default_factory=dict)  # where the script did something to this model
+    replaced_names: frozenset[str] = frozenset()  # as in `Job`
 
 
 class Client(Audience, Protocol):
@@ -243,9 +244,11 @@ class Auditor:
     def _open_job(self, expected: Expectation, peers: Peers) -> Job:
         ignored = self.ignored | expected.silent | {ARGUMENTS_DIFFER.name}
         ranks = Ranks("watch", self.layout.group, _UNUSED_TIMEOUT)  # for who they are; it makes no exchange
-        return Job(
+        job = Job(
             expected.plan_or_catalog, expected.model, expected.optimizers, True, ignored, self.layout, ranks, peers
         )
+        job.replaced_names = expected.replaced_names
+        return job
 
     def _round_name(self, history: History, peers: Peers, members: frozenset[int]) -> str:
         """Ranks that have taken different numbers of steps, as after DDP's `join`, still agree on the clock."""
