@@ -102,9 +102,9 @@
     schedule-overrun:
       cause: >-
         A cosine schedule is stepped beyond its end, where the rate climbs back. accelerate steps a prepared scheduler
-        once for each rank. It is named in the first steps if the length of the script's loop can be read from its
-        source, and otherwise once the rate climbs. It is a warning for a `CosineAnnealingLR` that would not have fitted
-        the run if it were stepped once at a time, since that may be meant to swing.
+        once for each rank. It is named in the first steps if the run's length is known, and otherwise once the rate
+        climbs. It is a warning if the schedule would not have fitted the run even when stepped once at a time: a
+        `CosineAnnealingLR` may be meant to swing, and a run may be yet to end early.
       remedy: >-
         Make its length count every call of its `step()`: under accelerate, multiply it by `accelerator.num_processes`.
     update-lost:
