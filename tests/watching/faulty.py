@@ -49,7 +49,7 @@ def faulty(code, backends, severity="error", names=None, also=(), has_line=True)
     return register
 
 
-@faulty("gradients-differ", ["ddp"], names=ALL_NAMES, also=["replicas-differ"])
+@faulty("gradients-differ", ["ddp"], also=["replicas-differ"])
 def calls_the_inner_module(backend):
     run = Run(backend)
     for step in range(3):

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 import distgroups as dg
-from distgroups.backends.models.adapter import Adapter
+from distgroups.backends.libraries import transformers_internals
 from tests.support import jobs, models, ranks
 from tests.watching.harness import Run, adamw, loader, own_batch, watched
 
@@ -244,15 +244,15 @@ def test_a_backend_that_was_launched_and_did_not_run_is_not_passed(monkeypatch):
 
 
 def test_a_check_that_raises_is_listed_and_the_others_go_on(monkeypatch):
-    monkeypatch.setattr(Adapter, "is_merged", lambda adapter, tensor: 1 / 0)
+    monkeypatch.setattr(transformers_internals, "declared_ties", lambda live: 1 / 0)
     model = models.tiny()
     with dg.watch() as watcher:
-        optimizer = torch.optim.AdamW([{"params": model.parameters()}, {"params": [], "weight_decay": 0.0}])
+        optimizer = adamw(model)
         for step in range(3):
             model(models.batch(step)).backward()
             optimizer.step()
     assert [finding.code for finding in watcher.report.findings] == ["gradients-reused"]
-    assert "decay-misfiled (distgroups failed with ZeroDivisionError: division by zero)" in watcher.report.skipped
+    assert "tie-declared (distgroups failed with ZeroDivisionError: division by zero)" in watcher.report.skipped
 
 
 def test_it_keeps_no_model_alive_and_closing_removes_every_hook():

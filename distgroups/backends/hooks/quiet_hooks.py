@@ -83,7 +83,7 @@ class QuietHooks:
         self._never_compile(getattr(owner, name))
         return remove
 
-    def once_imported(self, module: str, install: Callable[[Any], None]) -> None:
+    def once_imported(self, module: str, install: Callable[[Any], object]) -> None:
         self.patches.on_undo(when_imported(module, self.quiet(install)))
 
     def _never_compile(self, function: Hook) -> None:

@@ -125,7 +125,7 @@ class TieLog:
                 del self._ties[slot.key]
                 tie.slots = [other for other in tie.slots if other.key != slot.key]
                 self._untyings[slot.key] = _Untying(slot, user_line())
-            elif tie.is_whole:
+            elif tie.is_whole and tie.broken_at is None:
                 tie.broken_at = user_line()
         if param is not None:
             self._add(slot, param)
