@@ -82,6 +82,10 @@ def since(entries: Sequence[Entry], buffers: Sequence[Buffer], live: LiveModel) 
 
 def _parameter_changes(entries: Sequence[Entry], live: LiveModel) -> Iterator[Change]:
     unseen = dict(live.parameters)
+    is_stage = live.pipeline_stage() is not None
+    absence = (
+        "not in this pipeline stage. Each rank takes the catalog of its own" if is_stage else "gone from the model"
+    )
     first_names: dict[int, str] = {}  # by the tensor's id
     for entry in entries:
         is_present = True
@@ -89,7 +93,7 @@ def _parameter_changes(entries: Sequence[Entry], live: LiveModel) -> Iterator[Ch
             ref = unseen.pop(registration.name, None)
             if ref is None:
                 is_present = False
-                yield Change(registration.name, "gone from the model")
+                yield Change(registration.name, absence)
         if not is_present:
             continue
         name = entry.name

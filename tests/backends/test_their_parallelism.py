@@ -168,10 +168,13 @@ def as_a_stage(row, folder):
     assert facts(catalog).items() <= expected.items()
     with pytest.raises(dg.PlanError, match="Pass num_layers"):
         dg.Plan(catalog, dg.recipes.layer_decay(0.5), lr=1.0)
-    plan = dg.Plan(catalog, lr=1e-2)
+    plan, plan_of_whole = dg.Plan(catalog, lr=1e-2), dg.Plan(dg.Catalog.of(whole), lr=1e-2)
     optimizer = models.adamw(plan.groups(model))
     assert not dg.verify(plan, model, optimizer).findings
     assert models.distance(gathered(plan, model), weights_of(whole)) == 0
+    assert dg.digest(plan, gathered(plan, model)) == dg.digest(plan, model)
+    with pytest.raises(dg.CatalogError, match="Each rank takes the catalog of its own"):
+        plan_of_whole.groups(model)
     dg.save(plan, model, folder / "saved", optimizer)
     assert models.distance(load_weights(row, folder / "saved"), weights_of(whole)) == 0
     dg.load(plan, model, folder / "other")

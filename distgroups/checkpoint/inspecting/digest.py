@@ -137,6 +137,8 @@ def _digest_checkpoint(
     if checkpoint.is_adapter:
         checkpoint = peft_format.as_cataloged_adapter(checkpoint, catalog)
     match = match_keys(catalog, checkpoint)
+    if catalog.stage is not None:  # what this catalog does not know is another stage's
+        match = match._replace(keys=match.keys | {key: [key] for key in match.unexpected}, unexpected=[])
     # A mapping may leave tensors out. But a key that means nothing may be one of those, and must not pass unseen.
     if match.missing and (match.unexpected or not match.keys or not checkpoint.weights.is_in_memory):
         instead = f", and has {name_list(match.unexpected)}" if match.unexpected else ""
