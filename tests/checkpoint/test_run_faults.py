@@ -178,7 +178,7 @@ def many_saves(folder):
         dist.barrier()
         gc.collect()
         found = process.memory_info().rss, len(gc.get_objects()), process.num_fds(), threading.active_count()
-        found += (store.num_keys(), marked.run._snapshots._piece_buffer._memory.data_ptr())
+        found += (store.num_keys(), marked.run._snapshots.buffers["weights/"]._memory.data_ptr())
         dist.barrier()
         return found
 

@@ -299,7 +299,7 @@ def test_a_failure_to_remove_is_a_warning_and_the_next_save_makes_up_for_it(tmp_
 @pytest.mark.gpu
 def test_on_cuda_the_copy_is_pinned_and_the_devices_state_comes_back(tmp_path):
     marked = Marked(tmp_path, models.tiny().cuda()).save(1, 2)
-    assert marked.run._snapshots._piece_buffer._memory.is_pinned()
+    assert marked.run._snapshots.buffers["weights/"]._memory.is_pinned()
     expected = torch.rand(3, device="cuda")
     assert Marked(tmp_path, models.tiny().cuda()).resume() == 2
     assert torch.equal(torch.rand(3, device="cuda"), expected)
