@@ -14,11 +14,11 @@ from weakref import WeakSet
 import torch.distributed as dist
 
 from distgroups.ranks.rounds import Round, store_of
+from distgroups.ranks.waiting import Wait
 
 _TICKETS = "tickets"  # how many have been taken, in all attempts
 _KEPT_SECONDS = 60.0
 _KEPT_ROUNDS = 2
-_PAUSE_SECONDS = 0.005
 
 _JOINED: WeakSet[dist.ProcessGroup] = WeakSet()
 
@@ -83,12 +83,13 @@ class Board:
         if self._has_lost_store or not self._pending or not dist.is_initialized():
             return []
         latest = self._pending[-1]
-        deadline = time.monotonic() + patience
+        wait = Wait("a board")
         try:
             replies = self._take_replies()
-            while latest in self._pending and time.monotonic() < deadline:
-                time.sleep(_PAUSE_SECONDS)
-                replies += self._take_replies()
+            while latest in self._pending and wait.seconds < patience:
+                wait.pause(latest.open())
+                if latest.open().has_outcome():
+                    replies += self._take_replies()
             self._abandon_old_rounds()
         except dist.DistError:
             self._has_lost_store = True

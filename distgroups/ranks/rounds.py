@@ -5,8 +5,11 @@ Only `give_up` can block. So a policy may clear a round that others are still in
 
 from __future__ import annotations
 
+import base64
+import bisect
 import contextlib
 import json
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,9 +18,11 @@ import torch.distributed as dist
 
 _VALUE_BYTES = 4 << 20  # a TCP store refuses a value over 8 MiB
 _SHORT_BYTES = 4096  # anything longer that many ranks read or write is worth compressing
+_RANKS_PER_KEY = 128  # so that the last rank reads, and deletes, one key for that many ranks
+_INLINE_BYTES = _VALUE_BYTES // _RANKS_PER_KEY * 3 // 4  # what fits in a rank's line, in base 64
 _NO_VALUE = b"absent"
 
-_MESSAGES = "messages"  # a line from each rank
+_MESSAGES = "messages"  # numbered keys, with a line from each rank
 _ARRIVED = "arrived"  # how many ranks have sent theirs
 _NOTICED = "noticed"  # how many ranks have offered to say who is late
 _TIMED_OUT = "timed_out"  # how many ranks have given up waiting
@@ -36,9 +41,10 @@ class Outcome(NamedTuple):
 
 
 class _Parcel(NamedTuple):
-    """JSON data of any size: the data itself, or else the keys of its compressed parts."""
+    """JSON data of any size: the data itself, or it compressed, or else the keys of its compressed parts."""
 
     data: Any
+    compressed: str  # in base 64
     part_keys: list[str]
 
 
@@ -51,7 +57,7 @@ def store_of(process_group: Any, prefix: str) -> dist.Store:
 
 
 class Round:
-    """This rank's side of a round. `store` has a prefix that no other round has."""
+    """This rank's side of a round. `store` has a prefix that no other round has, and `members` are sorted."""
 
     def __init__(self, store: dist.Store, members: list[int], rank: int) -> None:
         self.members = members
@@ -60,8 +66,10 @@ class Round:
 
     def send(self, message: Any, reducer: Reducer) -> None:
         """The last rank to send calls `reducer` on all messages, by rank. If that raises, there is no outcome."""
-        parcel = self._pack(message, f"message/{self.rank}", room=_VALUE_BYTES // len(self.members))
-        self._store.append(_MESSAGES, json.dumps([self.rank, parcel]) + "\n")
+        room = max(_SHORT_BYTES, _VALUE_BYTES // len(self.members))
+        parcel = self._pack(message, f"message/{self.rank}", room)
+        number = bisect.bisect_left(self.members, self.rank) // _RANKS_PER_KEY
+        self._store.append(f"{_MESSAGES}/{number}", json.dumps([self.rank, parcel]) + "\n")
         arrived_last = self._store.add(_ARRIVED, 1) == len(self.members)
         if arrived_last:
             self._publish_outcome(reducer)
@@ -71,13 +79,16 @@ class Round:
         by_key = {f"attachment/{name}": value for name, value in values.items()}
         if not by_key or self._store.check(list(by_key)):
             return
-        for key, value in by_key.items():
-            self._store.set(key, json.dumps(self._pack(value, key, room=_SHORT_BYTES)))
+        texts = [json.dumps(self._pack(value, key, room=_SHORT_BYTES)) for key, value in by_key.items()]
+        self._store.multi_set(list(by_key), texts)
         self._remember_keys(list(by_key))
 
     def attachment(self, name: str) -> Any:
         """None if there is none."""
         return self._read_data(f"attachment/{name}")
+
+    def has_outcome(self) -> bool:
+        return bool(self._store.check([_OUTCOME]))
 
     def outcome(self) -> Outcome | None:
         fields = self._read_data(_OUTCOME)
@@ -106,7 +117,7 @@ class Round:
         return self._store.add(_DEPARTED, 0)
 
     def clear(self) -> None:
-        keys = {_MESSAGES, _ARRIVED, _NOTICED, _TIMED_OUT, _OUTCOME, _DEPARTED}
+        keys = {*self._message_keys(), _ARRIVED, _NOTICED, _TIMED_OUT, _OUTCOME, _DEPARTED}
         with contextlib.suppress(_AbsentKeyError):
             keys.update(self._read(_OTHER_KEYS).decode().split(), [_OTHER_KEYS])
         for key in keys:
@@ -127,30 +138,37 @@ class Round:
         self._store.compare_set(_OUTCOME, "", json.dumps(parcel))
 
     def _parcels(self) -> dict[int, _Parcel]:
-        try:
-            lines = self._read(_MESSAGES).splitlines()
-        except _AbsentKeyError:
-            return {}
+        lines = []
+        for key in self._message_keys():
+            with contextlib.suppress(_AbsentKeyError):
+                lines += self._read(key).splitlines()
         return {rank: _Parcel(*fields) for rank, fields in map(json.loads, lines)}
+
+    def _message_keys(self) -> list[str]:
+        return [f"{_MESSAGES}/{number}" for number in range(math.ceil(len(self.members) / _RANKS_PER_KEY))]
 
     def _absent_from(self, parcels: dict[int, _Parcel]) -> list[int]:
         return [rank for rank in self.members if rank not in parcels]
 
     def _pack(self, data: Any, name: str, room: int) -> _Parcel:
-        """Data of more than `room` bytes goes into keys of its own, which begin with `name`."""
+        """Data of more than `room` bytes is compressed. If still long, it goes into keys that begin with `name`."""
         text = json.dumps(data)
         if len(text) <= room:
-            return _Parcel(data, [])
+            return _Parcel(data, "", [])
         compressed = zlib.compress(text.encode(), level=1)
+        if len(compressed) <= _INLINE_BYTES:
+            return _Parcel(None, base64.b64encode(compressed).decode(), [])
         part_keys = []
         for start in range(0, len(compressed), _VALUE_BYTES):
             key = f"{name}/{start}"
             self._store.set(key, compressed[start : start + _VALUE_BYTES])
             part_keys.append(key)
         self._remember_keys(part_keys)
-        return _Parcel(None, part_keys)
+        return _Parcel(None, "", part_keys)
 
     def _unpack(self, parcel: _Parcel) -> Any:
+        if parcel.compressed:
+            return json.loads(zlib.decompress(base64.b64decode(parcel.compressed)))
         if not parcel.part_keys:
             return parcel.data
         return json.loads(zlib.decompress(b"".join(map(self._read, parcel.part_keys))))

@@ -1,10 +1,12 @@
 """Rounds that no rank waits for."""
 
 import random
+from collections import Counter
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from distgroups.ranks import board
+from distgroups.ranks import board, rounds, waiting
 from distgroups.ranks.board import Board
 from tests.support import ranks
 
@@ -84,3 +86,28 @@ def test_old_rounds_that_a_rank_never_came_to_are_cleared():
     assert replies == [[0, 1], [0, 1]]
     assert abandoned == 3
     assert keys_left == 2 * 4  # the two newest of them, with an attachment each
+
+
+def wait_alone_among_many(members):
+    """How often it asked the store while it waited, and for how many seconds of a clock that only sleep moves."""
+    counts = Counter()
+    has_outcome = rounds.Round.has_outcome
+
+    def counting(this_round):
+        counts["requests"] += 1
+        return has_outcome(this_round)
+
+    rounds.Round.has_outcome = counting
+    waiting.time = SimpleNamespace(
+        monotonic=lambda: counts["seconds"], sleep=lambda seconds: counts.update(seconds=seconds)
+    )
+    own = Board()
+    own.post("round", list(range(members)), None, {}, lambda messages, fetch: None)
+    assert own.collect(patience=20) == []
+    return counts["requests"], counts["seconds"]
+
+
+def test_many_ranks_that_wait_ask_the_store_no_more_often_in_all_than_a_few():
+    ((requests, seconds),) = ranks.run(1, wait_alone_among_many, 16_384)
+    assert 20 <= seconds < 21
+    assert 0 < requests * 16_384 / seconds <= 20_000

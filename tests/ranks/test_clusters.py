@@ -101,12 +101,12 @@ def test_messages_and_replies_may_exceed_the_stores_limit_and_leave_nothing_behi
 def test_a_thousand_messages_may_add_up_to_more_than_the_stores_limit():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     members = list(range(1000))
-    messages = {rank: random.Random(rank).randbytes(10_000 if rank % 2 else 2_000).hex() for rank in members}
+    messages = {rank: random.Random(rank).randbytes([1_000, 10_000, 40_000][rank % 3]).hex() for rank in members}
     for rank in members:
         one_round = rounds.Round(store, members, rank)
         one_round.send(messages[rank], lambda received: received == messages)
     assert one_round.outcome() == (True, [])
-    assert len(store.get("messages")) < 8 << 20
+    assert max(len(store.get(f"messages/{number}")) for number in range(8)) < 8 << 20
 
 
 def many_tensors(folder, count):
