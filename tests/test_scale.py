@@ -2,6 +2,7 @@
 
 from scripts.benchmarks.scale import simulate
 from scripts.benchmarks.scale_saving import simulate as simulate_saving
+from scripts.benchmarks.scale_store import Noted, replay
 
 
 def test_what_a_rank_sends_and_receives_grows_with_neither_ranks_nor_tensors():
@@ -17,3 +18,10 @@ def test_a_save_blocks_for_one_short_exchange_and_its_manifest_does_not_list_eac
     assert large["blocking sent"] == small["blocking sent"] < 100
     assert (large["background exchanges"], large["listings"]) == (small["background exchanges"], small["listings"])
     assert large["manifest bytes"] < 1024 * 1000
+
+
+def test_no_rank_makes_a_request_for_each_of_the_others():
+    look = Noted("x" * 900, {"hash": [1, 2]}, 0)  # as long as a look's message is
+    counts, busiest = replay([look, look], 16_384, reply_bytes=0)
+    assert busiest < 16_384 / 50
+    assert counts["requests"] < 8 * 16_384

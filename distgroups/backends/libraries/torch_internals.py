@@ -99,10 +99,15 @@ def open_ranks(operation: str, process_group: dist.ProcessGroup | None, timeout:
     return Ranks(operation, process_group, default_timeout if timeout is None else timeout)
 
 
-@reads("torch")
-def collectives_so_far(process_group: Any) -> int:
-    """The same on all of its ranks at one point of the job, however many steps each has taken."""
-    return process_group._get_sequence_number_for_group()
+def collectives_so_far(process_group: Any) -> int | None:
+    """The same on all of its ranks at one point of the job, however many steps each has taken.
+
+    gloo and both of torch's NCCL backends count. None for a backend that does not, or if a release drops the method.
+    """
+    try:
+        return process_group._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _require_store(operation: str, process_group: dist.ProcessGroup | None) -> None:
