@@ -136,7 +136,7 @@ def whole_steps(tensors=2, rounds=9, steps=500):
 def print_steps_without_a_look():
     torch.set_num_threads(1)
     with contextlib.redirect_stderr(io.StringIO()):
-        for tensors, steps in {2: 500, 20: 500, 200: 100, 2000: 30, 10_000: 10}.items():
+        for tensors, steps in {2: 500, 20: 500, 200: 100, 1000: 30, 5000: 15}.items():
             print(f"{tensors} tensors: {seconds_in_hooks(tensors, steps) * 1e6:.0f} us in the hooks")
         unwatched, watched = whole_steps()
     print(f"a whole step of 2 tensors: {unwatched * 1e6:.0f} us, and {watched * 1e6:.0f} us watched")
