@@ -54,7 +54,8 @@ def outcome_of(
     elif not has_stepped:
         findings += (_nothing_watched(statuses, ending),)
     is_distributed = any(status.world_size > 1 for status in statuses)
-    if has_stepped and is_distributed and not any(status.rounds_compared for status in statuses):
+    is_said = any(what.startswith("agreement between ranks (") for what in skipped)
+    if has_stepped and is_distributed and not is_said and not any(status.rounds_compared for status in statuses):
         skipped = ("agreement between ranks (they were never seen at one step)", *skipped)
     return Outcome(
         tool="watch",

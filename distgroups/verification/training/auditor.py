@@ -206,7 +206,9 @@ class Auditor:
         alone = compare({this_rank(): summary}, values.get)
         # Without a wrapper, the ranks can still be compared in how they shuffle and whether they share gradients.
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
-        name = self._round_name(history, peers, members) if len(members) > 1 else None
+        name = self._round_name(history, peers, members) if len(members) > 1 and not peers.lacks_clock else None
+        if peers.lacks_clock:  # ranks that were compared at different moments would seem to differ
+            self.cannot_check("agreement between ranks (torch does not count this backend's collectives)")
         self.ledger.add_look(history, observed, len(peers.ranks), name)
         if name is not None:
             self.board.post(name, sorted(members), summary, values, _as_json(name, moment, compare))

@@ -18,6 +18,7 @@ class Peers(NamedTuple):
     batch_ranks: frozenset[int]  # those of them that should each see other data
     uncoupled_names: set[str]  # the parameters that no wrapper keeps alike
     clock: int | None  # equal on all of `ranks` at one point of the job
+    lacks_clock: bool = False  # a wrapper joins them, and its backend does not count collectives
 
 
 def find_peers(live: LiveModel) -> Peers:
@@ -32,8 +33,10 @@ def find_peers(live: LiveModel) -> Peers:
             uncoupled_names.add(name)
     ranks = _largest(grids)
     covering = [group for grid in grids for group in grid if group.size() == len(ranks) > 1]
-    clock = sum(map(collectives_so_far, set(covering))) if covering else None
-    return Peers(ranks, _largest(batch_grids), uncoupled_names, clock)
+    counts = [collectives_so_far(group) for group in set(covering)]
+    lacks_clock = None in counts
+    clock = sum(filter(None, counts)) if counts and not lacks_clock else None
+    return Peers(ranks, _largest(batch_grids), uncoupled_names, clock, lacks_clock)
 
 
 def _largest(grids: Iterable[Sequence[dist.ProcessGroup]]) -> frozenset[int]:
