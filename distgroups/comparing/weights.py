@@ -39,7 +39,8 @@ def leave_weights(folder: Path, pieces: Iterable[tuple[str, Piece]], ranks: Rank
     with (folder / f"{ranks.rank}.bin").open("wb") as file, (folder / f"{ranks.rank}.blocks").open("w") as listed:
         for name, piece in pieces:
             if ranks.is_first_replica(piece.replicas):
-                for region, data, _ in piece.blocks(_BLOCK):
+                for part in piece.blocks(_BLOCK):
+                    region, data = part.region, part.data
                     block = _Block(region.start, region, dtype_name(data.dtype), ranks.rank, file.tell())
                     listed.write(f"{json.dumps(name)}\t{json.dumps(block)}\n")
                     values = as_bytes(data).cpu()

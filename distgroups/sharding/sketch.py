@@ -10,6 +10,7 @@ whatever the values are. The rotations are what keeps that true of a rank-one ma
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -41,21 +42,26 @@ def seed_of(name: str) -> int:
 
 
 def sketch(piece: Piece, seed: int) -> Sketch:
-    """The sketch of a tensor that has this piece's values, and zeros elsewhere. Only the result leaves the device."""
+    """The sketch of a tensor that has this piece's values, and zeros elsewhere. Under 1 MB leaves the device."""
     if piece.data.numel() == 0:
         return np.zeros(SIZE)
     device = torch.device("cpu") if piece.data.is_mps else piece.data.device  # MPS has no float64
+    with np.errstate(invalid="ignore", over="ignore"):  # a gradient may have overflowed
+        return _sketch_on(device, piece, seed)
+
+
+def _sketch_on(device: torch.device, piece: Piece, seed: int) -> Sketch:
     if not piece.data.is_sparse and piece.region.span <= _SLOTS * SIZE:
         parts = (_rotated_sum(rows, slots, seed) for rows, slots in _rows(piece, seed, device))
-        return torch.stack(list(parts)).sum(0).cpu().numpy()
+        return functools.reduce(np.add, parts)
     # Rows of one slot are added up first, which is many times faster than rotating each.
     sums = torch.zeros((_SLOTS, SIZE), dtype=torch.float64, device=device)
     if piece.data.is_sparse:
         _add_sparse(sums, piece, seed)
     else:
         for rows, slots in _rows(piece, seed, device):
-            sums.index_add_(0, slots.to(device), rows)
-    return _rotated_sum(sums, torch.arange(_SLOTS, device="cpu"), seed).cpu().numpy()
+            sums.index_add_(0, torch.from_numpy(slots).to(device), rows)
+    return _rotated_sum(sums, np.arange(_SLOTS), seed)
 
 
 def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
@@ -99,7 +105,7 @@ def _stretches(piece: Piece) -> Iterator[tuple[int, torch.Tensor]]:
             yield start + offset, values[offset : offset + limit]
 
 
-def _rows(piece: Piece, seed: int, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def _rows(piece: Piece, seed: int, device: torch.device) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
     """Blocks of rows in float64, with the slot of each row. A block is overwritten by the next."""
     scratch = torch.empty(0, dtype=torch.float64, device=device)
     for start, values in _stretches(piece):
@@ -126,22 +132,21 @@ def _add_sparse(sums: torch.Tensor, piece: Piece, seed: int) -> None:
     count = max(1, _CPU_ROWS * SIZE // len(within))
     for first in range(0, len(starts), count):
         rows, columns = np.divmod(np.add.outer(starts[first : first + count], within).ravel(), SIZE)
-        places = _slots(seed, rows) * SIZE + torch.from_numpy(columns)
+        places = torch.from_numpy(_slots(seed, rows) * SIZE + columns)
         values = data.values()[first : first + count].reshape(-1)
         sums.view(-1).index_add_(0, places.to(sums.device), values.to(sums.device, sums.dtype))
 
 
-def _slots(seed: int, rows: np.ndarray) -> torch.Tensor:
+def _slots(seed: int, rows: np.ndarray) -> np.ndarray:
     outputs = splitmix64_at(seed, (rows + SIZE).astype(np.uint64))
-    return torch.from_numpy((outputs % np.uint64(_SLOTS)).astype(np.int64))
+    return (outputs % np.uint64(_SLOTS)).astype(np.int64)
 
 
-def _rotated_sum(rows: torch.Tensor, slots: torch.Tensor, seed: int) -> torch.Tensor:
+def _rotated_sum(rows: torch.Tensor, slots: np.ndarray, seed: int) -> Sketch:
+    """In NumPy, whose calls cost less than torch's. For a small tensor they are most of the time."""
     top_bits = splitmix64_at(seed, np.arange(SIZE, dtype=np.uint64)) >> np.uint64(63)
-    column_signs = torch.from_numpy(1.0 - 2.0 * top_bits).to(rows.device)
+    signed = rows.cpu().numpy() * (1.0 - 2.0 * top_bits)
     # Each sign has a stretch of twice the size, whose second half takes what wraps around.
-    starts = (slots + SIZE * (slots >= SIZE)).to(rows.device)
-    places = starts[:, None] + torch.arange(SIZE, device=rows.device)
-    total = rows.new_zeros(4 * SIZE).index_add_(0, places.view(-1), (rows * column_signs).view(-1))
-    positive, negative = total.view(2, 2, SIZE).sum(1)
+    places = np.add.outer(slots + SIZE * (slots >= SIZE), np.arange(SIZE))
+    positive, negative = np.bincount(places.ravel(), signed.ravel(), 4 * SIZE).reshape(2, 2, SIZE).sum(1)
     return positive - negative
