@@ -60,7 +60,7 @@ def verdict(outcome: Outcome) -> Verdict:
     counts = [text.counted(count, noun) for count, noun in ((errors, "error"), (warnings, "warning")) if count]
     found = " and ".join(counts) or "No findings"
     if 0 < len(outcome.report.findings) <= _CODES_IN_TITLE:
-        found += f": {', '.join(dict.fromkeys(finding.code for finding in outcome.report.findings))}"
+        found += f": {', '.join(dict.fromkeys(finding.code for finding in _errors_first(outcome)))}"
     is_as_always = outcome.tool == "compare" and outcome.ending is Ending.STOPPED
     detail = "" if is_as_always else _ENDINGS[outcome.ending]
     if outcome.report.ok and not outcome.passes:
@@ -80,9 +80,11 @@ def verdict(outcome: Outcome) -> Verdict:
 
 
 def shown_findings(outcome: Outcome) -> list[ShownFinding]:
-    """Errors first, and of those the earliest."""
-    errors_first = sorted(outcome.report.findings, key=lambda finding: finding.severity != "error")
-    return [_shown_finding(finding) for finding in errors_first]
+    return [_shown_finding(finding) for finding in _errors_first(outcome)]
+
+
+def _errors_first(outcome: Outcome) -> list[Finding]:
+    return sorted(outcome.report.findings, key=lambda finding: finding.severity != "error")
 
 
 def _shown_finding(finding: Finding) -> ShownFinding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import signal
 import sys
@@ -14,7 +15,8 @@ from distgroups.reporting.redaction import code_without_secrets, without_secrets
 
 JOB_FAILED = "job-failed"
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_MOST_CHARACTERS = 300
+_MOST_LINES = 6
+_MOST_CHARACTERS = 800
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,11 @@ def crash_of(exception: BaseException | None) -> Crash | None:
     if exception is None or not (is_failing_exit or isinstance(exception, Exception | KeyboardInterrupt)):
         return None
     said = "".join(traceback.format_exception_only(exception)).encode(errors="backslashreplace").decode()
-    first = next(line for line in said.splitlines() if not line.startswith(" "))  # a SyntaxError begins with its place
-    error = without_secrets(first[:_MOST_CHARACTERS])
+    # A SyntaxError begins with its place, which is indented.
+    lines = list(itertools.dropwhile(lambda line: line.startswith(" "), said.splitlines()))
+    error = without_secrets("\n".join(lines[:_MOST_LINES]))
+    if len(lines) > _MOST_LINES or len(error) > _MOST_CHARACTERS:
+        error = f"{error[:_MOST_CHARACTERS]} [...]"
     rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     return Crash(error, line_of_exception(exception), isinstance(exception, KeyboardInterrupt), rank)
 

@@ -58,7 +58,7 @@ def _groups_table(groups: Sequence[GroupStatus]) -> str:
 def _finding_line(finding: Finding) -> str:
     """The others have been said in full."""
     if finding.code in (NOTHING_WATCHED, JOB_FAILED):
-        return str(finding)
+        return f"{finding.severity}: {finding}"
     where = "" if finding.line is None else f", {shown(finding.line)}"
     return f"{finding.severity}: {finding.code} (step {finding.step}{where})"
 

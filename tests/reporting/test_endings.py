@@ -53,3 +53,8 @@ def test_a_way_to_leave_is_no_crash():
     assert [crash_of(one) for one in leaving] == [None] * 4
     assert crash_of(SystemExit(3)).error == "SystemExit: 3"
     assert crash_of(SyntaxError("bad", ("a.py", 1, 1, "x x"))).error == "SyntaxError: bad"
+
+
+def test_a_long_exception_keeps_its_first_lines_and_shows_that_it_was_cut():
+    assert crash_of(ValueError("in loading:\n\tno head")).error == "ValueError: in loading:\n\tno head"
+    assert crash_of(ValueError("\n".join("abcdefgh"))).error == "ValueError: a\nb\nc\nd\ne\nf [...]"

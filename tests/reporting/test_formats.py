@@ -73,6 +73,7 @@ def test_the_verdict_leads_and_errors_come_before_warnings_and_groups(render):
     ("findings", "fields", "tone", "title"),
     [
         ([], {}, "fine", "No findings"),
+        ([WARNING, ERROR], {}, "error", "1 error and 1 warning: lr-zero, lr-bent"),
         ([WARNING], {}, "warning", "1 warning: lr-bent"),
         ([WARNING], {"is_strict": True}, "error", "1 warning: lr-bent"),
         ([ERROR], {"ending": Ending.FAILED}, "error", "The job failed"),

@@ -88,3 +88,16 @@ def test_a_long_run_keeps_its_first_steps_its_last_and_an_even_spread(tmp_path, 
     assert (steps[:10], steps[-1]) == (list(range(1, 11)), 100)
     assert 20 < len(steps) <= 32
     assert max(later - earlier for earlier, later in itertools.pairwise(steps)) <= 8
+
+
+def test_a_group_goes_by_the_scripts_name_unless_another_has_it_too(tmp_path):
+    with dg.watch(report=tmp_path / "report.json"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        labels = [{"name": "encoder"}, {"name": "rest"}, {"name": "rest"}, {}]
+        groups = [{"params": [param], **label} for param, label in zip(model.parameters(), labels, strict=True)]
+        optimizer = torch.optim.SGD(groups, lr=0.1)
+        model(torch.ones(2)).backward()
+        optimizer.step()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [group["title"] for group in report["groups"]] == ["encoder", "1", "2", "3"]
+    assert [curve["group"] for curve in report["curves"]] == ["encoder", "1", "2", "3"]

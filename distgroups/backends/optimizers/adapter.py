@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -170,7 +170,15 @@ class OptimizerAdapter(ABC):
         return self.inner.state.get(held.stepped, {})
 
     def group_title(self, group_index: int) -> str:
-        return str(self.param_groups[group_index].get("group_id", group_index))
+        """Its id in the plan, or a `name` that the script has given it alone, or else its position."""
+        param_group = self.param_groups[group_index]
+        name = param_group.get("name")
+        is_named = isinstance(name, str) and self._groups_by_name[name] == 1
+        return str(param_group.get("group_id", name if is_named else group_index))
+
+    @functools.cached_property
+    def _groups_by_name(self) -> Counter[str]:
+        return Counter(str(param_group.get("name")) for param_group in self.param_groups)
 
     def options(self, group_index: int) -> dict[str, Any]:
         """A group's current options as plain data. Its members, and anything that is not data, are left out."""
