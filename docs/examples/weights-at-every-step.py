@@ -57,22 +57,22 @@ for step in range(3):
     optimizer.step()
     optimizer.zero_grad()
     has_arrived = hand_over()
-    for name, tensor in dg.gather(plan, model, select=dg.where("*"), to=0):
-        ema[name].lerp_(tensor.cpu(), 0.1)
+    for name, tensor in dg.gather(plan, model, to=0):
+        ema[name] = ema[name].lerp(tensor.cpu(), 0.1) if name in plan.catalog else tensor.cpu()  # a buffer is copied
     if is_first:
         print(f"step {step}: the engine has the weights: {has_arrived}")
 
-# Swap the EMA in, evaluate it, and swap it out again.
-before = dg.digest(plan, model)
+# Swap the EMA in, evaluate it, and swap it out again. With a dtype, a digest is of the master weights, if any.
+before = dg.digest(plan, model, dtype=torch.float32)
 trained = {name: tensor.cpu() for name, tensor in dg.gather(plan, model, to=0)}
 dg.update(plan, model, ema)
-swapped_in = dg.digest(plan, model)
+swapped_in = dg.digest(plan, model, dtype=torch.float32)
 with torch.no_grad():
     model(inputs)
 dg.update(plan, model, trained)
-after = dg.digest(plan, model)
+after = dg.digest(plan, model, dtype=torch.float32)
 if is_first:
-    print(f"the EMA was evaluated: {swapped_in == dg.digest(plan, ema) != before}")
+    print(f"the EMA was evaluated: {swapped_in == dg.digest(plan, ema, dtype=torch.float32) != before}")
     print(f"no bit of the model has changed: {after == before}")
     connection.send("stop")
 dist.destroy_process_group()

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
+from safetensors.torch import save_file
 from torch import nn
 
 import distgroups as dg
@@ -293,5 +294,13 @@ def test_a_digest_with_a_dtype_is_that_of_the_cast_tensors(tmp_path):
     assert found[0] != dg.digest(catalog, model)
     assert found == [dg.digest(catalog, model.bfloat16())] * 3
     assert dg.digest(catalog, {"0.bias": model[0].bias}) == {"0.bias": found[0]["0.bias"]}
-    with pytest.raises(dg.CheckpointError, match=r"lacks .*weight.*, and has 0.wieght"):
+    with pytest.raises(dg.CheckpointError, match=r"has 0.wieght, which"):
         dg.digest(catalog, {"0.bias": model[0].bias, "0.wieght": model[0].weight})
+    assert dg.digest(catalog, {}) == {}
+    with pytest.raises(dg.CheckpointError, match="the model itself"):
+        dg.digest(catalog, dg.gather(catalog, model))
+    placeholders = {name: torch.empty(0) for name in model.state_dict()}
+    save_file(placeholders, tmp_path / "empty.safetensors")
+    for subject in (placeholders, tmp_path / "empty.safetensors"):
+        with pytest.raises(dg.CheckpointError, match="other shapes"):
+            dg.digest(catalog, subject)

@@ -1,6 +1,7 @@
 """`update` from a stream, and from one rank."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distgroups as dg
+from distgroups.checkpoint.gathering.under_way import Gathering
 from tests.checkpoint.test_original_format import FAMILIES, build
 from tests.support import jobs, models, ranks
 from tests.support.devices import CARD, fake_card
@@ -109,6 +111,34 @@ def test_a_mapping_changes_nothing_if_it_fails_and_a_stream_says_what_it_has_wri
     ranks.run(2, faults)
 
 
+def swaps():
+    job = Job("zero3", config=jobs.zero_config(3, stage3_param_persistence_threshold=100)).train(1)
+    trained, other = job.weights(), models.tiny(seed=1).state_dict()
+    with small_buckets(), torch.inference_mode():
+        for given in (other, other.items(), on_rank(0, other)):
+            for to in (None, 0):
+                old = dg.gather(job.plan, job.model, to=to)
+                dg.update(job.plan, job.model, given)
+                dg.update(job.plan, job.model, old)
+                assert_identical(dg.gather(job.plan, job.model, select=dg.where("*")), trained)
+        exchanged = {name: name.translate(str.maketrans("01", "10")) for name in other}
+        dg.update(job.plan, job.model, ((exchanged[name], one) for name, one in dg.gather(job.plan, job.model)))
+    job.backward()
+    assert_identical(job.weights(), {exchanged[name]: one for name, one in trained.items()})
+
+
+def test_an_open_gather_keeps_the_values_that_an_update_replaces_and_training_goes_on_after_inference_mode():
+    ranks.run(2, swaps)
+
+
+def test_a_gather_that_feeds_its_own_model_is_not_fetched_ahead():
+    model = models.tiny()
+    catalog = dg.Catalog.of(model)
+    with small_buckets(), mock.patch.object(Gathering, "fetch_rest") as fetch_rest:
+        dg.update(catalog, model, dg.gather(catalog, model))
+    fetch_rest.assert_not_called()
+
+
 def through_the_original_format(folder):
     for family in FAMILIES:
         model, copy = build(family, 0), build(family, 1)
@@ -165,7 +195,8 @@ def test_a_stream_that_is_not_strict_returns_what_did_not_match():
         ("folder", "not a str"),
         (3, "not a int"),
         ([torch.ones(2)], "the stream gave a Tensor"),
-        ([("bias", None)], "not whole tensors"),
+        ([("bias", None)], "bias is a NoneType"),
+        ([("bias", torch.ones(1, device="meta"))], "not whole tensors.*Nothing was loaded"),
         ([("bias", torch.ones(1))] * 2, "gives bias twice"),
         ([("bias", torch.full((1,), 1e6))], "cannot hold"),
     ],

@@ -64,7 +64,7 @@ def gather(
             state = with_exact_values(describe_tensors(catalog_of(catalog), LiveModel(model)), dtype)
         request = Request(dtype, ranks.members[0] if to is None else to, to is None, bool(original_format), layout)
         itinerary, pieces = find_itinerary(state, request, select, ranks)
-    gathering = Gathering(itinerary, pieces, ranks, state.live.accelerator_device())
+    gathering = Gathering(itinerary, pieces, ranks, state.live)
     if to is not None and ranks.rank != to:
         gathering.serve_others()
     return gathering

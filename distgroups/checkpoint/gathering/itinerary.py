@@ -76,6 +76,9 @@ class Itinerary:
         self.transfer = Transfer(routes, group, bucket_bytes=BUCKET_BYTES, model_device=device)
         self.wire = AllToAll(group, BUCKET_BYTES, device)
         self.buckets = pack(self.specs, BATCH_BYTES)
+        numbers = {key: number for number, bucket in enumerate(self.buckets) for key in bucket}
+        # For each of the model's tensors that is read, the number of the last bucket that has some of it.
+        self.last_reads = {name: max(numbers[key] for key in keys) for name, keys in self._keys_by_name.items()}
 
     def serves(self, state: State, request: Request, select: Select | None) -> bool:
         if request != self.request or _outline(state) != self._outline:
@@ -96,12 +99,13 @@ class Itinerary:
         keys_by_name |= {name: list(tiling.source_shapes) for name, tiling in self._tilings.items()}
         keys = dict.fromkeys(key for name in self._selected or all_specs for key in keys_by_name[name])
         self.specs = {key: specs[key]._replace(dtype=cast_dtype(specs[key].dtype, self.request.dtype)) for key in keys}
-        self._names = {name for name, its_keys in keys_by_name.items() if any(key in keys for key in its_keys)}
+        wanted = {name: [key for key in its_keys if key in keys] for name, its_keys in keys_by_name.items()}
+        self._keys_by_name = {name: its_keys for name, its_keys in wanted.items() if its_keys}
 
     def _pieces(self, state: State, ranks: Ranks) -> Pieces:
-        weights = {name: weight for name, weight in state.weights.items() if name in self._names}
+        weights = {name: weight for name, weight in state.weights.items() if name in self._keys_by_name}
         held = {name: weight.piece for name, weight in weights.items()}
-        uncataloged = {name: one.value for name, one in state.module_values.items() if name in self._names}
+        uncataloged = {name: one.value for name, one in state.module_values.items() if name in self._keys_by_name}
         held |= {name: Piece.whole(buffer, self._view.replicas(name)) for name, buffer in uncataloged.items()}
         _require_plain(held)
         require_storable(weights)

@@ -16,7 +16,13 @@ from distgroups.backends.libraries import transformers_internals
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.gathering.batches import Batch, broadcast_batch, in_batches
-from distgroups.checkpoint.gathering.under_way import Pair, Poll, abandon_gathers, release_other_ranks
+from distgroups.checkpoint.gathering.under_way import (
+    Pair,
+    Poll,
+    abandon_gathers,
+    fetch_before_writing,
+    release_other_ranks,
+)
 from distgroups.checkpoint.huggingface.keys import alias_finder
 from distgroups.checkpoint.loading import fit
 from distgroups.checkpoint.loading.casts import Cast, require_values_fit
@@ -73,6 +79,8 @@ class StreamLoader:
             self._require_fit(names, source)
             checksums = self._checksum(names, source)
         self._require_same(checksums)
+        if not self._is_trial:
+            fetch_before_writing(self.destination.state.live, names.values())
         with self._failing_at_next_poll():
             self._write(names, source)
             self._remember(batch)

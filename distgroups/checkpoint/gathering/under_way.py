@@ -9,20 +9,23 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from distgroups.backends import LiveModel
 from distgroups.base.errors import ConfigError, RankError
 from distgroups.checkpoint.gathering.itinerary import Itinerary, Pieces
 from distgroups.ranks.collectives import Ranks
 
 Pair = tuple[str, torch.Tensor]
 
-_UNDER_WAY: WeakSet[Gathering] = WeakSet()
+# With the model that each reads. They are in the order of the calls, which is the same on all ranks.
+_UNDER_WAY: WeakKeyDictionary[Gathering, nn.Module] = WeakKeyDictionary()
 
 
 class Poll(NamedTuple):
@@ -49,21 +52,29 @@ def abandon_gathers() -> None:
 def release_other_ranks() -> None:
     """Call before talking to them. They do not return from a gather to this rank alone until it has fetched all."""
     for gathering in list(_UNDER_WAY):
-        gathering.fetch_rest_if_alone()
+        if gathering.keeps_others_waiting:
+            gathering.fetch_rest()
+
+
+def fetch_before_writing(live: LiveModel, names: Collection[str]) -> None:
+    """Collective. A gather of this model must not find the new values in place of those that it was called on."""
+    for gathering, model in list(_UNDER_WAY.items()):
+        if model is live.root.module and gathering.has_yet_to_read(names):
+            gathering.fetch_rest()
 
 
 class Gathering(Iterator[Pair]):
     """What `gather` returns. The ranks go on sending for as long as any of them is in the loop."""
 
-    def __init__(self, itinerary: Itinerary, pieces: Pieces, ranks: Ranks, device: torch.device | None) -> None:
+    def __init__(self, itinerary: Itinerary, pieces: Pieces, ranks: Ranks, live: LiveModel) -> None:
         self._itinerary = itinerary
         self._pieces = pieces
         self._ranks = ranks
-        self._device = device
+        self._device = live.accelerator_device()
         self._buckets = deque(itinerary.buckets)  # that are yet to come
         self._fetched: deque[Pair] = deque()
         self._is_closed = False
-        _UNDER_WAY.add(self)
+        _UNDER_WAY[self] = live.root.module
 
     def __iter__(self) -> Iterator[Pair]:
         """A generator, which ends with its loop even if the caller keeps this object."""
@@ -101,10 +112,16 @@ class Gathering(Iterator[Pair]):
             self._is_closed = True
             self._buckets.clear()
 
-    def fetch_rest_if_alone(self) -> None:
+    @property
+    def keeps_others_waiting(self) -> bool:
+        return not self._itinerary.request.is_for_all and self._ranks.size > 1
+
+    def has_yet_to_read(self, names: Collection[str]) -> bool:
+        next_number = len(self._itinerary.buckets) - len(self._buckets)
+        return any(self._itinerary.last_reads.get(name, -1) >= next_number for name in names)
+
+    def fetch_rest(self) -> None:
         """The tensors then wait in host memory."""
-        if self._itinerary.request.is_for_all or self._ranks.size == 1:
-            return
         while self._buckets:
             self._fetched.extend((key, tensor.cpu()) for key, tensor in self._take_turn(is_wanted=True))
 

@@ -13,15 +13,17 @@ from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.gathering.streaming import StreamLoader
-from distgroups.checkpoint.gathering.under_way import Pair, abandon_gathers, release_other_ranks
+from distgroups.checkpoint.gathering.under_way import Pair, abandon_gathers, fetch_before_writing, release_other_ranks
 from distgroups.checkpoint.loading.load import LoadResult, apply_load, check_plan
-from distgroups.checkpoint.loading.plan import Destination, plan_weights
+from distgroups.checkpoint.loading.plan import Destination, LoadPlan, plan_weights
 from distgroups.checkpoint.state.job import Job
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from distgroups.planning import Plan
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.layout import Layout, resolve_layout
+
+_MOST_NAMES_SHOWN = 40  # with the layers folded, that is all of most models
 
 
 def update(
@@ -48,19 +50,19 @@ def update(
     layout = resolve_layout(layout)
     ranks = open_ranks("update", layout.group, timeout)
     job = Job(catalog, model)
+    with ranks.fail_at_next_collective():
+        given = _Given.of(tensors)
+    kinds = set(ranks.reduce(given.kind, lambda kinds: list(set(kinds.values()))))
+    if kinds == {"none"}:
+        raise CheckpointError("update got None on every rank. Pass the tensors on all ranks, or on one.")
+    if kinds == {"mapping"} or kinds <= {"empty", "none"}:
+        return _from_mapping_on_all(job, given.mapping, strict, layout, ranks)
     try:
-        with ranks.fail_at_next_collective():
-            given = _Given.of(tensors)
-        kinds = set(ranks.reduce(given.kind, lambda kinds: list(set(kinds.values()))))
-        if kinds == {"none"}:
-            raise CheckpointError("update got None on every rank. Pass the tensors on all ranks, or on one.")
-        if kinds == {"mapping"} or kinds <= {"empty", "none"}:
-            return _from_mapping_on_all(job, given.mapping, strict, layout, ranks)
-        if "stream" in kinds and "mapping" not in kinds:
-            return _from_stream(job, given.stream, strict, layout, ranks)
-        return _from_mapping_on_some(job, given, strict, layout, ranks)
+        if "mapping" in kinds:
+            return _from_mapping_on_some(job, given, strict, layout, ranks)
+        return _from_stream(job, given.stream, strict, layout, ranks)
     except BaseException:
-        if not isinstance(tensors, Mapping):
+        if "stream" in kinds:
             abandon_gathers()  # as all ranks do. Otherwise each would leave its own when it drops the traceback.
         raise
 
@@ -92,7 +94,7 @@ def _from_mapping_on_all(
         destination = Destination.of(job, layout, ranks, tensors)
         source = Source.given(tensors, targets=_memory_of(destination))
         plan = plan_weights(destination, Checkpoint(source), strict, ranks)
-    return apply_load(check_plan(plan, True, ranks), ranks)
+    return _apply(check_plan(plan, True, ranks), ranks)
 
 
 def _from_mapping_on_some(job: Job, given: _Given, strict: bool, layout: Layout, ranks: Ranks) -> LoadResult:
@@ -111,12 +113,17 @@ def _from_mapping_on_some(job: Job, given: _Given, strict: bool, layout: Layout,
 def _from_stream(job: Job, pairs: Iterable[Pair], strict: bool, layout: Layout, ranks: Ranks) -> LoadResult:
     loader = StreamLoader(job, layout, ranks)
     try:
-        return apply_load(loader.run(pairs, strict), ranks)
+        return _apply(loader.run(pairs, strict), ranks)
     except DistgroupsError as error:
-        if loader.written:
-            cause = str(error).replace("Nothing was loaded.", "").rstrip()
-            error.args = (f"{cause}\nAlready written: {name_list(dict.fromkeys(loader.written.values()))}.",)
+        cause = str(error).replace("Nothing was loaded.", "").rstrip()
+        written = name_list(dict.fromkeys(loader.written.values()), limit=_MOST_NAMES_SHOWN)
+        error.args = (f"{cause}\nAlready written: {written}." if written else f"{cause} Nothing was loaded.",)
         raise
+
+
+def _apply(plan: LoadPlan, ranks: Ranks) -> LoadResult:
+    fetch_before_writing(plan.destination.state.live, [*plan.match.keys, *plan.value_names])
+    return apply_load(plan, ranks)
 
 
 def _memory_of(destination: Destination) -> list[torch.Tensor]:

@@ -19,9 +19,9 @@ from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, changes
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.gathering.kept import Kept, as_it_is_now
-from distgroups.checkpoint.gathering.under_way import release_other_ranks
+from distgroups.checkpoint.gathering.under_way import Gathering, release_other_ranks
 from distgroups.checkpoint.huggingface import peft_format
-from distgroups.checkpoint.huggingface.keys import match_keys
+from distgroups.checkpoint.huggingface.keys import KeyMatch, match_keys
 from distgroups.checkpoint.split.agreement import Agreement, WholeState, agree, owned
 from distgroups.checkpoint.split.totals import Summand, add_up
 from distgroups.checkpoint.state.exact_values import cast_dtype, require_dtype, with_exact_values
@@ -77,6 +77,8 @@ def digest(
         return _digest_model(catalog, subject, dtype, algorithm, layout, open_ranks("digest", layout.group, timeout))
     if isinstance(subject, Mapping):
         return _digest_checkpoint(catalog, _of_mapping(subject), dtype, algorithm)
+    if isinstance(subject, Gathering):
+        raise CheckpointError("Pass digest the model itself, which needs no gather, or else dict(gather(...)).")
     with Patience(timeout).applied(), Checkpoint.open(subject) as checkpoint:
         return _digest_checkpoint(catalog, checkpoint, dtype, algorithm)
 
@@ -129,6 +131,28 @@ def _cast(piece: Piece, dtype: torch.dtype) -> Iterable[Piece]:
     return (block._replace(data=block.data.to(dtype)) for block in piece.blocks(_BLOCK_ELEMENTS))
 
 
+def _require_fit(match: KeyMatch, catalog: Catalog, checkpoint: Checkpoint) -> None:
+    """A mapping may leave tensors out. But a key that means nothing may be one of those, and must not pass unseen."""
+    title, weights = checkpoint.title, checkpoint.weights
+    if match.missing and not weights.is_in_memory:
+        raise CheckpointError(f"{title} lacks {name_list(match.missing)}. Is it this catalog's model?")
+    if match.missing and match.unexpected:
+        raise CheckpointError(
+            f"{title} has {name_list(match.unexpected)}, which the catalog does not know. "
+            "A digest goes by the model's own names and shapes, and not by transformers' original format."
+        )
+    stored = [(catalog[name], key) for name, keys in match.keys.items() if name in catalog for key in keys]
+    if weights.is_in_memory:  # under a layout it may rightly be larger than this rank's catalog says
+        misfits = [key for entry, key in stored if weights.specs[key].numel < entry.numel]
+    else:
+        misfits = [key for entry, key in stored if weights.specs[key].shape != entry.shape]
+    if misfits and checkpoint.manifest is None:
+        raise CheckpointError(
+            f"{title} has other shapes of {name_list(misfits)} than the catalog. If those are shards or ZeRO-3's "
+            "placeholders, use distgroups.save or distgroups.gather."
+        )
+
+
 def _digest_checkpoint(
     catalog: Catalog, checkpoint: Checkpoint, dtype: torch.dtype | None, algorithm: Algorithm
 ) -> dict[str, str]:
@@ -139,12 +163,7 @@ def _digest_checkpoint(
     match = match_keys(catalog, checkpoint)
     if catalog.stage is not None:  # what this catalog does not know is another stage's
         match = match._replace(keys=match.keys | {key: [key] for key in match.unexpected}, unexpected=[])
-    # A mapping may leave tensors out. But a key that means nothing may be one of those, and must not pass unseen.
-    if match.missing and (match.unexpected or not match.keys or not checkpoint.weights.is_in_memory):
-        instead = f", and has {name_list(match.unexpected)}" if match.unexpected else ""
-        raise CheckpointError(
-            f"{checkpoint.title} lacks {name_list(match.missing)}{instead}. Is it this catalog's model?"
-        )
+    _require_fit(match, catalog, checkpoint)
     sparse_parts = values.tensor_keys([checkpoint.module_values.get(buffer.name) for buffer in catalog.buffers])
     keys_by_name = match.keys | {key: [key] for key in sparse_parts}
     keys = dict.fromkeys(key for its_keys in keys_by_name.values() for key in its_keys)

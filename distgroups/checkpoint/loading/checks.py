@@ -31,10 +31,10 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
         copies = _copies_read(plan, sums) if ranks.size > 1 else []
     differing = differing_copies(copies, ranks)
     if differing:
-        raise DamagedCheckpointError(
-            f"Ranks read different values from {title}: {name_list(differing)}. If each node has its own copy, one is "
-            "damaged; update() needs the same tensors on every rank. Nothing was loaded."
-        )
+        problem = f"Ranks read different values from {title}: {name_list(differing)}."
+        if plan.checkpoint.weights.is_in_memory:
+            raise CheckpointError(f"{problem} Pass the same on every rank, or on just one. Nothing was loaded.")
+        raise DamagedCheckpointError(f"{problem} If each node has its own copy, one is damaged. Nothing was loaded.")
 
     # From here on every rank has the same digests, and so comes to the same end.
     counted = [read.stored for read in plan.reads if ranks.is_first_replica(read.replicas)]
@@ -108,5 +108,5 @@ def _require_one_value_a_tie(plan: LoadPlan, digests: Mapping[str, str]) -> None
         if len({digests[key] for key in keys}) > 1:
             raise CheckpointError(
                 f"{' and '.join(keys)} differ in {plan.checkpoint.title}, but are one tensor in the model. "
-                "Build the model untied, or pass the value that should win to update(). Nothing was loaded."
+                "Build the model untied, or give update() only the value that should win. Nothing was loaded."
             )

@@ -124,9 +124,11 @@ def _has_shared_elements(tensor: torch.Tensor) -> bool:
 
 def _why_misfit(stored: TensorSpec, wanted: TensorSpec, is_parameter: bool) -> str | None:
     if stored.shape == (0,) and wanted.shape != (0,):
-        return "an empty ZeRO-3 placeholder, saved without gathering; save again with distgroups.save"
+        return "an empty ZeRO-3 placeholder, taken without gathering; use distgroups.save or distgroups.gather"
     if stored.shape != wanted.shape:
-        return f"shape {stored.shape}, but the model's is {wanted.shape}; build the model with the checkpoint's sizes"
+        return (
+            f"shape {stored.shape}, but the model's is {wanted.shape}; give all that it is made of, or resize the model"
+        )
     is_complex_cast = stored.dtype.is_complex and stored.dtype != wanted.dtype
     crosses_integers = stored.dtype.is_floating_point != wanted.dtype.is_floating_point
     if is_complex_cast or (crosses_integers and is_parameter):

@@ -165,7 +165,8 @@ def apply_load(plan: LoadPlan, ranks: Ranks) -> LoadResult:
         if plan.value_names:
             answers = module_values.ask_modules(plan.values, state, view)
             ignored_values = answers.changed + answers.not_taken
-    state.live.gather_again(frozenset(ranks.members))
+    with torch.inference_mode(False):  # or the next backward pass could not use what is gathered
+        state.live.gather_again(frozenset(ranks.members))
     result = _result(plan)
     with ranks.fail_together():  # a warning may be set to raise
         if ranks.is_first:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -74,7 +74,7 @@ class Source:
         for key, tensor in tensors.items():
             is_written = tensor.untyped_storage().data_ptr() in written
             stored[key] = StoredTensor.in_memory(tensor.detach().clone() if is_written else tensor.detach())
-        return cls("the given tensors", stored, is_in_memory=True)
+        return cls("what was passed", stored, is_in_memory=True)
 
     def retiled(self, tilings: Mapping[str, Tiling]) -> Source:
         """The tensors that `tilings` makes of these, and those that no tiling uses, as they are.
@@ -104,13 +104,12 @@ class Source:
         return self.tensors[key].read(region)
 
 
-def require_whole_tensors(tensors: Mapping[str, object]) -> None:
-    unusable = [key for key, value in tensors.items() if not _has_all_values(value)]
+def require_whole_tensors(tensors: Mapping[str, Any]) -> None:
+    for key, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            raise CheckpointError(f"{key} is a {type(value).__name__}. Pass torch tensors.")
+    unusable = [key for key, value in tensors.items() if value.is_meta or is_dtensor(value)]
     if unusable:
         raise CheckpointError(
             f"{name_list(unusable)} are not whole tensors with values. Those of a sharded model come from gather()."
         )
-
-
-def _has_all_values(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_meta and not is_dtensor(value)
