@@ -61,15 +61,12 @@ def factor_on_means(loss: torch.Tensor, loss_scales: Collection[int]) -> float:
     return math.nan
 
 
-def hear_plain_loss(hooks: QuietHooks, callback: Callable[[torch.Tensor | None], None]) -> None:
-    """Call back before each backward pass: with its one loss, or with None if it is weighted or keeps its graph."""
-
-    def before(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, *args: Any, **kwargs: Any) -> None:
-        if torch._C._current_graph_task_id() == -1:  # not a pass inside another
-            is_plain = isinstance(tensors, torch.Tensor) and grad_tensors is None and not retain_graph
-            callback(tensors if is_plain and not has_gradient_hook(tensors) else None)
-
-    hooks.surround(torch.autograd, "backward", before, rests=True)
+def plain_loss(
+    tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, *args: Any, **kwargs: Any
+) -> torch.Tensor | None:
+    """From the arguments of a backward pass. None if it has several, weights its loss, or keeps its graph."""
+    is_plain = isinstance(tensors, torch.Tensor) and grad_tensors is None and not retain_graph
+    return tensors if is_plain and not has_gradient_hook(tensors) else None
 
 
 def hear_own_reduction(hooks: QuietHooks, callback: Callable[[], None]) -> None:
@@ -123,7 +120,9 @@ def _saved_number(node: Any, name: str, loss_scales: Collection[int]) -> float:
         return math.nan
     value = getattr(node, f"_saved_{name}")
     if isinstance(value, torch.Tensor):
-        if type(value) is torch.Tensor and value.data_ptr() in loss_scales:
+        if type(value) is not torch.Tensor:  # to read a DTensor may take a collective
+            return math.nan
+        if value.data_ptr() in loss_scales:
             return 1.0
         if not value.is_cpu or value.numel() != 1:
             return math.nan

@@ -1,4 +1,7 @@
-"""The calls by which a library rescales gradients between a backward pass and a step: clipping, and unscaling."""
+"""The calls by which a library rescales gradients between a backward pass and a step: clipping, and unscaling.
+
+torch's own `clip_grad_norm_` is among the `training_events`.
+"""
 
 from __future__ import annotations
 
@@ -47,8 +50,6 @@ def listen(hooks: QuietHooks, listener: Listener) -> None:
     def hook_scaler(name: str, module: Any) -> None:
         surround(getattr(module, name), "unscale_", before_unscaling, after)
 
-    # Scripts import clip_grad_norm_ by name, so its hook goes on what it calls.
-    surround(nn.utils.clip_grad, "_clip_grads_with_norm_", before_clipping, after)
     surround(nn.utils, "clip_grads_with_norm_", before_clipping, after)
     surround(nn.utils, "clip_grad_value_", before_clipping, after)
     hooks.once_imported("torch.distributed.fsdp", hook_fsdp)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler
 
+from distgroups.backends.hooks.loss_graphs import plain_loss
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
 from distgroups.backends.hooks.routine import Routine
 from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
@@ -64,6 +65,8 @@ class Listener(Protocol):
     def after_backward(self) -> None: ...
     def before_zero_grad(self) -> None: ...
     def after_zero_grad(self) -> None: ...
+    def given_loss(self, loss: torch.Tensor | None) -> None: ...
+    def after_clipping(self) -> None: ...
     def clipped(self, params: list[torch.Tensor], max_norm: Any) -> None: ...
     def left_clipping_to_engine(self, max_norm: Any) -> None: ...
     def before_scaled_step(self, optimizer: Optimizer) -> None: ...
@@ -80,6 +83,8 @@ class IdleListener:
     def fetched(self, batch: Batch) -> None: ...
     def before_zero_grad(self) -> None: ...
     def after_zero_grad(self) -> None: ...
+    def given_loss(self, loss: torch.Tensor | None) -> None: ...
+    def after_clipping(self) -> None: ...
     def left_clipping_to_engine(self, max_norm: Any) -> None: ...
 
 
@@ -167,7 +172,7 @@ class _Events:
         self._hear_zero_grad(nn.Module)
         # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls. The public name of that is
         # bound apart, and so a script that works out its own norm is not heard.
-        self._hooks.surround(nn.utils.clip_grad, "_clip_grads_with_norm_", before=self._on_clip, rests=True)
+        self._hooks.surround(nn.utils.clip_grad, "_clip_grads_with_norm_", self._on_clip, self._on_clipped, rests=True)
 
     def hook_data(self) -> None:
         self._note(DistributedSampler, "__init__", Action.BUILD_SAMPLER)
@@ -240,6 +245,7 @@ class _Events:
     def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_inside_backward():
             self._routine.count_backward()
+            self._listener.given_loss(plain_loss(tensors, *args, **kwargs))
             self._listener.before_backward(tensors)
 
     def _on_backward_done(self, *args: Any, **kwargs: Any) -> None:
@@ -249,6 +255,9 @@ class _Events:
     def _on_clip(self, params: list[torch.Tensor], max_norm: Any, *args: Any) -> None:
         if not _is_inside_deepspeed():
             self._listener.clipped(params, max_norm)
+
+    def _on_clipped(self, *args: Any) -> None:
+        self._listener.after_clipping()
 
     def _on_accelerator_clip(self, accelerator: Any, parameters: Any, max_norm: Any, norm_type: Any = 2) -> None:
         if accelerator.distributed_type == "DEEPSPEED":

@@ -107,7 +107,7 @@ def _undivided(job: Job) -> Iterator[Fault | Checked | NotChecked]:
         return
     last_two = list(look.history.uses)[-2:]
     earlier, latest = (_from_one_line(job, use) for use in (last_two[0], last_two[-1]))
-    if len(latest) < 2:
+    if len(latest) < 2 or all(one.reaches_further for one in latest):  # several tasks' losses are meant to add up
         return
     are_means = all(one.factor == 1 for one in earlier + latest)
     edits = {edits_of(use.stretches) for use in last_two} if are_means else set()

@@ -24,7 +24,7 @@ DECAY_MERGED = Code(
 DECAY_MISNAMED = Code(
     "decay-misfiled",
     "the script has a group that is spared weight decay, and these norms' gains are decayed with the matrices",
-    "Unless that is meant, the names that it spares are not this model's. Choose the tensors by their modules' "
+    "Unless that is meant, spare them too. Models name their norms differently, so choose them by their modules' "
     "classes, or by role with distgroups.recipes.no_decay().",
     severity="warning",
     case="by name",

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,6 +35,7 @@ class BackwardPass:
     holders: set[str]  # the optimizers that still have its gradients
     had_own_batch: bool  # a data loader gave a batch since the pass before
     factor: float  # by which its loss is a mean. NaN if that is not known.
+    reaches_further: bool  # it wrote a gradient that no earlier pass of the step had, as a new task's head is
     is_excused: bool = False  # a loss scaler, or a step that is not followed, may have used it
     cleared_at: Line | None = None  # by zero_grad
     is_gone: bool | torch.Tensor = False  # the script had cleared its gradients by hand before the next pass
@@ -67,6 +68,7 @@ class GradientUse:
         self._open: deque[BackwardPass] = deque(maxlen=_PASSES_REMEMBERED)
         self.next_factor = math.nan  # of the pass that is about to begin
         self._held_back: deque[BackwardPass] = deque(maxlen=_PASSES_REMEMBERED)
+        self._written: dict[str, set[int]] = defaultdict(set)  # the positions, since each optimizer's step
         self._trails: dict[str, Trail] = {}  # since the latest pass that wrote each optimizer's gradients
         self._leftovers: dict[str, _Leftovers] = {}
         self._marks: dict[str, list[Mark | None]] = {}  # from just before the call that is under way
@@ -83,16 +85,19 @@ class GradientUse:
 
     def after_backward(self, params: ParamsByOptimizer, had_own_batch: bool) -> None:
         holders = set()
+        reaches_further = False
         for key in self._marks.keys() & params.keys():
             marks = marks_of(params[key])
             written = _changed_positions(self._marks[key], marks)
             if written:
                 holders.add(key)
+                reaches_further |= not written <= self._written[key]
+                self._written[key] |= written
                 self._trails[key] = Trail(params[key], [at for at, mark in enumerate(marks) if mark is not None])
             if key in self._leftovers:
                 self._leftovers[key].added_to |= written & self._leftovers[key].samples.keys()
         passes = self._open if holders else self._held_back
-        passes.append(BackwardPass(user_lines(), route(), holders, had_own_batch, self.next_factor))
+        passes.append(BackwardPass(user_lines(), route(), holders, had_own_batch, self.next_factor, reaches_further))
         self.next_factor = math.nan
 
     def before_rescaling(self, params: ParamsByOptimizer) -> None:
@@ -125,6 +130,7 @@ class GradientUse:
         used_sites = {one.route for one in passes}
         trail = self._trails.pop(key, Trail(params, []))
         trail.pause(params)
+        self._written.pop(key, None)
         leftovers = self._leftovers.pop(key, _Leftovers({}))
         return StepUse(
             passes=passes,
@@ -153,6 +159,7 @@ class GradientUse:
 
     def _clear_passes(self, key: str) -> None:
         line = user_line()
+        self._written.pop(key, None)
         self._trails.pop(key, None)
         self._held_back.clear()
         for one in self._open:

@@ -42,7 +42,6 @@ class Logs:
         self._followed_params = followed_params
         self._loss_scales: set[int] = set()  # their addresses
         rescaling.listen(hooks, self)
-        loss_graphs.hear_plain_loss(hooks, self._on_loss)
         loss_graphs.hear_own_reduction(hooks, self._on_own_reduction)
 
     def before_clipping(self, params: Iterable[torch.Tensor] | None, bound: Any) -> None:
@@ -60,7 +59,7 @@ class Logs:
     def read_scale(self) -> None:
         self.clips.has_read_scale = True
 
-    def _on_loss(self, loss: torch.Tensor | None) -> None:
+    def given_loss(self, loss: torch.Tensor | None) -> None:
         self.clips.before_backward()
         self.noise.before_backward()
         if loss is not None:

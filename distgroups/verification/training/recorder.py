@@ -144,6 +144,10 @@ class Recorder:
                 history.repeat = repeat
                 history.epochs.append(epoch)
 
+    def given_loss(self, loss: torch.Tensor | None) -> None:
+        if self._followed:
+            self.logs.given_loss(loss)
+
     def after_backward(self) -> None:
         self.gradient_use.after_backward(self._followed_params(), self._data.has_new_batch)
         self._data.has_new_batch = False
@@ -163,8 +167,12 @@ class Recorder:
     def clipped(self, params: list[torch.Tensor], max_norm: Any) -> None:
         if self._followed:
             clip = self._clips.setdefault(user_line(), Clip(histories.host_number(max_norm)))
+            self.logs.before_clipping(params, max_norm)
             clip.param_ids.update(map(id, params))
             clip.reached_gradient |= any(param.grad is not None for param in params)
+
+    def after_clipping(self) -> None:
+        self.logs.after_rescaling()
 
     def left_clipping_to_engine(self, max_norm: Any) -> None:
         if self._followed:

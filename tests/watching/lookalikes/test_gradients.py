@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
@@ -118,6 +119,17 @@ def accumulating(backend, way):
             run.optimizer.zero_grad()
 
 
+def a_pass_for_each_head(backend):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"trunk": nn.Linear(4, 4), "heads": nn.ModuleList(nn.Linear(4, 1) for _ in range(3))})
+    model.forward = lambda x, task: model.heads[task](model.trunk(x)).square().mean()
+    run = Run(backend, model)
+    for step in range(3):
+        for task in range(3):
+            run.model(own_batch(step)[:, :4].float(), task).backward()
+        run.step()
+
+
 def accelerated(accumulation, way):
     accelerator = dg.create_accelerator(gradient_accumulation_steps=accumulation)
     model = models.tiny()
@@ -136,4 +148,5 @@ def test_losses_that_nothing_divides():
     faulty += [(under_no_sync, backend, "") for backend in ("ddp", "fsdp1", "fsdp2")] + [(accelerated, 1, "")]
     sound = [(accumulating, "ddp", way) for way in ("share", "seeded", "hook")]
     sound += [(accumulating, "fsdp2", "gradients divided"), (accumulating, "zero1", ""), (accelerated, 3, "")]
+    sound += [(a_pass_for_each_head, "ddp_unused")]
     require(call, dict.fromkeys(faulty, said) | dict.fromkeys(sound, QUIET))

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import weakref
 
 import lightning
 import pytest
@@ -178,3 +179,22 @@ def test_a_cosine_that_passes_its_end(tmp_path):
             (by_hand, 2, 6, 5): QUIET,  # a step beyond the end
         },
     )
+
+
+def test_to_read_a_loops_length_keeps_none_of_its_tensors():
+    def train():
+        model, references = models.tiny(), []
+        optimizer = adamw(model)
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 12)
+        for step in range(12):
+            batch = models.batch(step)
+            references.append(weakref.ref(batch))
+            model(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        return [step for step, reference in enumerate(references) if reference() is not None]
+
+    with dg.watch() as watcher:
+        assert train() == [11]
+    assert "that the cosine schedule lasts to the end" in watcher.checked
