@@ -15,6 +15,7 @@ from distgroups.backends.upstream import imported_class
 from distgroups.base import call_sites
 
 _DEPTH = 3  # of the dicts around a state dict
+_STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model")
 # Their files hold each rank's part by design.
 _SHARDED_WRITERS = ("torch.distributed.checkpoint.", "deepspeed.", "distgroups.checkpoint.")
 
@@ -29,7 +30,7 @@ class SavedTensor(NamedTuple):
 class SavedFile(NamedTuple):
     path: str
     tensors: list[SavedTensor]
-    is_empty: bool  # it holds nothing at all
+    is_empty: bool  # it has a state dict, and no tensor
 
 
 def hear_saves(hooks: QuietHooks, callback: Callable[[SavedFile], None]) -> None:
@@ -38,8 +39,8 @@ def hear_saves(hooks: QuietHooks, callback: Callable[[SavedFile], None]) -> None
     def after_torch_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         path = f if isinstance(f, str | os.PathLike) else path_of_open_file(f)
         if path is not None and not _is_sharded_by_design():
-            is_empty = isinstance(obj, Mapping) and not obj
-            callback(SavedFile(os.path.abspath(os.fsdecode(path)), list(_tensors_in(obj, ())), is_empty))
+            tensors = list(_tensors_in(obj, ()))
+            callback(SavedFile(os.path.abspath(os.fsdecode(path)), tensors, not tensors and _has_empty_state(obj)))
 
     def after_serializing(data: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
         if not _is_sharded_by_design():
@@ -53,6 +54,11 @@ def hear_saves(hooks: QuietHooks, callback: Callable[[SavedFile], None]) -> None
 
 def _is_sharded_by_design() -> bool:
     return any(str(frame.f_globals.get("__name__")).startswith(_SHARDED_WRITERS) for frame in call_sites.frames())
+
+
+def _has_empty_state(obj: Any) -> bool:
+    candidates = [obj, *(obj.get(key) for key in _STATE_KEYS)] if isinstance(obj, dict) else []
+    return any(isinstance(one, dict) and not one for one in candidates)
 
 
 def _shape_in_safetensors(spec: Any) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from distgroups.verification.coverage import Checked, NotChecked, needs_steps
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.gradient_trail import Edit, clearing_line, edits_of
 from distgroups.verification.training.gradient_use import STEPS_REMEMBERED, UNSEEN, BackwardPass, StepUse
+from distgroups.verification.training.loops import written_out_items
 
 _CLEAR_ONCE = "Clear the gradients once for each step, after it, and not in each micro-batch."
 GRADIENTS_DISCARDED = Code(
@@ -31,8 +32,8 @@ _DISCARDED_CODES = (GRADIENTS_DISCARDED, GRADIENTS_MAYBE_DISCARDED)
 LOSS_UNDIVIDED = Code(
     "loss-undivided",
     "a step adds up the mean losses of several batches, and nothing divides them",
-    "Clipping and the learning rate then act on a gradient that grows with the accumulation. Unless that is meant, "
-    "divide each loss by the number of batches in its step.",
+    "Clipping and the learning rate then act on a gradient that grows with the accumulation. Unless they are terms "
+    "of one loss, divide each loss by the number of batches in its step.",
     severity="warning",
 )
 _DISCARDING = "discarded gradients"
@@ -107,7 +108,7 @@ def _undivided(job: Job) -> Iterator[Fault | Checked | NotChecked]:
         return
     last_two = list(look.history.uses)[-2:]
     earlier, latest = (_from_one_line(job, use) for use in (last_two[0], last_two[-1]))
-    if len(latest) < 2 or all(one.reaches_further for one in latest):  # several tasks' losses are meant to add up
+    if len(latest) < 2 or _are_terms_of_one_loss(latest):
         return
     are_means = all(one.factor == 1 for one in earlier + latest)
     edits = {edits_of(use.stretches) for use in last_two} if are_means else set()
@@ -123,6 +124,12 @@ def _undivided(job: Job) -> Iterator[Fault | Checked | NotChecked]:
         code = LOSS_UNDIVIDED if look.history.step > 1 else LOSS_UNDIVIDED.tentatively()
         detail = f"the gradient is {len(latest)} times that of their mean"
         yield code.fault(detail=detail, line=_line_of(latest[0]))
+
+
+def _are_terms_of_one_loss(passes: list[BackwardPass]) -> bool:
+    """Each task has a head of its own, or the script lists them: a discriminator's real and fake batch."""
+    is_listed = any(written_out_items(line) == len(passes) for line in passes[0].call_site)
+    return is_listed or all(one.reaches_further for one in passes)
 
 
 def _from_one_line(job: Job, use: StepUse) -> list[BackwardPass]:

@@ -26,7 +26,7 @@ WRITE_LOST = Code(
 SAVE_INCOMPLETE = Code(
     "save-incomplete", "the script writes a file that lacks the model's values", placeholders.HOW_TO_GATHER
 )
-_MODEL_FILE = re.compile(r"model|adapter|weights|^lora", re.IGNORECASE)
+_MODEL_FILE = re.compile(r"model|adapter|weights|^lora|ckpt|checkpoint", re.IGNORECASE)
 _NO_WEIGHTS = re.compile(r"(?<![a-z])(grad(ient)?s?|optim[a-z]*|momentum|fisher|masks?)(?![a-z])", re.IGNORECASE)
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.[^.]+(\.weight)$")  # PEFT leaves it out of its files
 

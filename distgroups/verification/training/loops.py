@@ -92,6 +92,12 @@ def keeps_pace(call_site: Sequence[Line]) -> bool:
     return True
 
 
+def written_out_items(line: Line) -> int | None:
+    """How many items the loop around the line lists one by one, as in ``for images in (real, fake):``."""
+    items = [loop.iter for loop in _loops_around(line)[-1:] if isinstance(loop, ast.For)]
+    return next((len(one.elts) for one in items if isinstance(one, ast.Tuple | ast.List)), None)
+
+
 def final_value(earlier: Progress, later: Progress, earlier_value: int, later_value: int) -> float | None:
     """Where something that has kept pace with the loops will be when they end, at the least."""
     advance = later_value - earlier_value

@@ -14,7 +14,7 @@ from distgroups.ranks.collectives import this_rank
 
 _MOST_FILES = 64
 _NUMBER = re.compile(r"\d+")
-_OTHER_NUMBERS = re.compile(r"-\d+-of-\d+|(epoch|step|iter|(?<![a-z])v)[-_=]?\d+|\d+\.\d+", re.IGNORECASE)
+_OTHER_NUMBERS = re.compile(r"-of-\d+|(epoch|step|iter|(?<![a-z])v)[-_=]?\d+|\d+\.\d+", re.IGNORECASE)
 _RANK_WORD = re.compile(r"(rank|shard|part|gpu|proc(ess)?|worker|(?<![a-z])([tmpde]p|r))[-_=]?$", re.IGNORECASE)
 
 
@@ -36,10 +36,10 @@ class Save(NamedTuple):
 
     @property
     def is_ranks_own(self) -> bool:
-        """Whether the path seems to hold the rank, or its number within a group. Each rank may then save its part."""
+        """Whether the path seems to hold the rank, from 0 or 1, or within a group. Each rank may then save its part."""
         path = _OTHER_NUMBERS.sub("", self.file.path)
         folder = os.path.dirname(path)
-        numbers = [match for match in _NUMBER.finditer(path) if int(match[0]) <= self.rank]
+        numbers = [match for match in _NUMBER.finditer(path) if int(match[0]) <= self.rank + 1]
         return any(
             match.start() > len(folder) or _RANK_WORD.search(path[: match.start()]) for match in numbers
         ) or os.path.basename(folder) == str(self.rank)

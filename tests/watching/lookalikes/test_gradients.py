@@ -130,6 +130,14 @@ def a_pass_for_each_head(backend):
         run.step()
 
 
+def real_and_fake(backend):
+    run = Run(backend)
+    for step in range(3):
+        for batch in (own_batch(step), own_batch(step + 100)):
+            run.model(batch).backward()
+        run.step()
+
+
 def accelerated(accumulation, way):
     accelerator = dg.create_accelerator(gradient_accumulation_steps=accumulation)
     model = models.tiny()
@@ -148,5 +156,5 @@ def test_losses_that_nothing_divides():
     faulty += [(under_no_sync, backend, "") for backend in ("ddp", "fsdp1", "fsdp2")] + [(accelerated, 1, "")]
     sound = [(accumulating, "ddp", way) for way in ("share", "seeded", "hook")]
     sound += [(accumulating, "fsdp2", "gradients divided"), (accumulating, "zero1", ""), (accelerated, 3, "")]
-    sound += [(a_pass_for_each_head, "ddp_unused")]
+    sound += [(a_pass_for_each_head, "ddp_unused"), (real_and_fake, "ddp")]
     require(call, dict.fromkeys(faulty, said) | dict.fromkeys(sound, QUIET))

@@ -62,13 +62,15 @@ def saving(backend, way, folder):
     run = Run(backend, models.lora() if "adapter" in way else models.tiny(tied=False))
     run.train([own_batch(0)])
     folder.mkdir(exist_ok=True)
-    path = folder / (f"model_{dist.get_rank()}.pt" if way == "a file each" else "model.pt")
+    rank = dist.get_rank()
+    own_names = {"a file each": f"model_{rank}.pt", "counted from one": f"model-{rank + 1:05d}-of-00002.pt"}
+    path = folder / own_names.get(way, "model.pt")
     state = {name: param.detach() for name, param in run.module.named_parameters()}
     if way == "gathered":
         state = get_model_state_dict(run.model, options=StateDictOptions(full_state_dict=True))
     if way == "by deepspeed":
         run.model.save_checkpoint(folder)
-    elif dist.get_rank() > 0 and way != "a file each":
+    elif rank > 0 and way not in own_names:
         return
     elif way == "adapter":
         run.module.save_pretrained(folder)  # cause: save-incomplete
@@ -77,7 +79,7 @@ def saving(backend, way, folder):
     elif way == "local":
         save_file({name: one.to_local() for name, one in state.items()}, path)  # cause: save-incomplete
     else:
-        torch.save({"step": 1, "model": state}, path)  # cause: save-incomplete
+        torch.save({"step": 1, "model": {} if way == "empty" else state}, path)  # cause: save-incomplete
     if way == "renamed":
         path.rename(folder / "last.pt")
 
@@ -99,6 +101,8 @@ def test_files_that_lack_the_values(tmp_path):
         ("fsdp1", "plain"): Said("save-incomplete", words="one rank's shard in"),
         ("fsdp2", "local"): Said("save-incomplete", words="one rank's shard in"),
         ("fsdp2", "renamed"): Said("save-incomplete", words="last.pt"),
+        ("ddp", "empty"): Said("save-incomplete", words="holds no tensor"),
+        ("fsdp2", "counted from one"): QUIET,
         ("fsdp2", "gathered"): QUIET,
         ("fsdp2", "a file each"): QUIET,
         ("zero3", "by deepspeed"): QUIET,
