@@ -40,6 +40,12 @@ def backends_not_run(optimizers: Collection[OptimizerStatus]) -> list[str]:
     ]
 
 
+def steps_after_last_look(optimizers: Collection[OptimizerStatus]) -> list[str]:
+    spans = dict.fromkeys((one.latest_look + 1, one.steps) for one in optimizers if one.latest_look < one.steps)
+    titles = [f"step {first}" if first == last else f"steps {first} to {last}" for first, last in spans]
+    return [f"{title} (no look followed)" for title in titles]
+
+
 def describe_optimizer(job: Job) -> OptimizerStatus:
     look = job.training
     optimizer = look.optimizer

@@ -38,7 +38,7 @@ from distgroups.verification.job import Job
 from distgroups.verification.training.auditor import Auditor, Expectation
 from distgroups.verification.training.history import FIRST_STEPS, History
 from distgroups.watching.curves import Curves
-from distgroups.watching.description import backends_not_run, describe_optimizer
+from distgroups.watching.description import backends_not_run, describe_optimizer, steps_after_last_look
 from distgroups.watching.ending import Crash, crash_of, uncaught_exception
 from distgroups.watching.expectations import Expectations
 from distgroups.watching.models import all_modules, remember_modules_before_freezing
@@ -284,7 +284,8 @@ class Watcher:
 
     def _status(self) -> Status:
         self.auditor.recorder.count_unheard_steps()
-        not_checked = backends_not_run(self._optimizers.values()) + self.auditor.not_checked
+        optimizers = tuple(replace(one, steps=self._histories[key].step) for key, one in self._optimizers.items())
+        not_checked = backends_not_run(optimizers) + self.auditor.not_checked + steps_after_last_look(optimizers)
         if self._optimizers:
             not_checked.append(str(_ONLY_BY_COMPARING))
         if self._expectations.given_plan is not None and not self._expectations.given_plan_was_used:
@@ -293,7 +294,7 @@ class Watcher:
             rank=self._rank,
             world_size=self._world_size,
             report=Report(tuple(self.auditor.findings.values()), tuple(not_checked)),
-            optimizers=tuple(replace(one, steps=self._histories[key].step) for key, one in self._optimizers.items()),
+            optimizers=optimizers,
             checked=self.checked,
             backward_passes=self.auditor.recorder.passes,
             rounds_compared=self.auditor.board.completed,

@@ -424,7 +424,7 @@ def diverges(backend):
     run = Run(backend)
     run.backward(run.model(own_batch(0)) * float("nan"))
     run.step()
-    return run  # only the look at the end can see it, and that needs the optimizer alive
+    return run  # only the look at the end can see it, and the garbage collector must not come first
 
 
 @faulty("not-training", ["zero1", "zero2", "zero3"])

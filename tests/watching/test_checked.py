@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import weakref
 from unittest import mock
 
 import pytest
@@ -101,6 +102,21 @@ def test_a_warning_about_a_late_optimizer_is_withdrawn_aloud(capsys):
         late.step()
     assert "the warning not-training is withdrawn" in capsys.readouterr().err
     assert watcher.report.findings == ()
+
+
+def test_nan_after_the_last_look_is_named_although_the_model_is_gone_by_the_end():
+    def main():
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        fit(model, optimizer, 16)
+        fit(model, optimizer, 4, lambda: model.weight.grad.fill_(torch.nan))
+        return weakref.ref(optimizer)
+
+    torch.optim.SGD([torch.ones(1)])  # a process's first optimizer may be caught in a cycle
+    with dg.watch() as watcher:
+        assert main()() is None
+    assert [(finding.code, finding.step) for finding in watcher.report.findings] == [("not-finite", 20)]
+    assert "steps 11 to 20" in omissions(watcher)
 
 
 def test_a_cuda_graph_that_is_captured_between_looks_is_not_checked():

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel
+from distgroups.backends.hooks.freeing import hear_freeing
 from distgroups.backends.hooks.process_groups import hear_world_end
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
 from distgroups.backends.hooks.training_events import Action
@@ -53,6 +54,7 @@ from distgroups.verification.training.roster import MOST_OPTIMIZERS
 
 _NEWS_PATIENCE = 2.0  # seconds that a rank waits for the others: with a new finding, and after its last look
 _UNUSED_TIMEOUT = 1.0
+_SOME_STEPS = "some steps"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Auditor:
         self._name = name
         self._client = client
         self._checks = checks
+        self._final_checks = [check for check in checks if check in finite.CHECKS]
         self._log = FindingLog(client)
         self._posted_at = 0.0
         self._steps_at_end = 0  # of all optimizers, when the job last seemed to end
@@ -110,6 +113,8 @@ class Auditor:
         self.recorder = Recorder(self.hooks, self, every, last_step)
         self._causes = Causes(self.hooks, self.recorder)
         hear_world_end(self.hooks, lambda: self.end(has_failed=isinstance(sys.exc_info()[1], Exception)))
+        if self._final_checks:
+            hear_freeing(self.hooks, self._on_freeing)
 
     @property
     def findings(self) -> Mapping[Kind, Finding]:
@@ -141,7 +146,7 @@ class Auditor:
         if self._steps_at_end < self.recorder.steps:
             self._steps_at_end = self.recorder.steps
             for history in self.recorder.histories:
-                with self._reading():
+                with self._reading("the weights after the last step"):
                     self._look_after_training(history)
         self._log.end()
 
@@ -179,15 +184,15 @@ class Auditor:
         self.cannot_check(f"more than {MOST_OPTIMIZERS} optimizers at a time")
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, what: str = _SOME_STEPS) -> Iterator[None]:
         try:
             with allowing_flat_parameters(), torch.no_grad():
                 yield
         except Exception as error:
-            self._note_failure(error)
+            self._note_failure(error, what)
 
-    def _note_failure(self, error: Exception) -> None:
-        self.cannot_check(f"some steps ({comparison.describe_error(error)})")
+    def _note_failure(self, error: Exception, what: str = _SOME_STEPS) -> None:
+        self.cannot_check(f"{what} ({comparison.describe_error(error)})")
 
     def _look(self, history: History) -> None:
         expected = self._client.expectation_for(history, self.recorder.histories)
@@ -216,9 +221,18 @@ class Auditor:
             self.collect(_NEWS_PATIENCE if self._log.has_news(alone.report) else 0.0)
         self._log.learn(moment, alone.report, alone.tentative)
 
+    def _on_freeing(self, optimizer: Any) -> None:
+        """The garbage collector may run at any point of the script, so what it frees is passed over."""
+        if self._steps_at_end < self.recorder.steps and sys.exc_info()[1] is None:
+            for history in self.recorder.histories:
+                if history.optimizer() is optimizer:
+                    # The model may be half gone, and that takes nothing from the looks before.
+                    with contextlib.suppress(Exception), allowing_flat_parameters(), torch.no_grad():
+                        self._look_after_training(history)
+
     def _look_after_training(self, history: History) -> None:
         """Only for NaN and inf. By now a script may rightly have loaded, merged or averaged weights on one rank."""
-        checks = [check for check in self._checks if check in finite.CHECKS]
+        checks = self._final_checks
         if not checks or not history.step or not history.is_watched:
             return
         expected = self._client.expectation_for(history, self.recorder.histories)
