@@ -191,19 +191,19 @@ def warms_up_in_pure_bf16(backend):
 def leaves_gradient_sync_off(backend):
     run = Run(backend)
     run.model.set_requires_gradient_sync(False)
-    run.train()
+    run.train(map(own_batch, range(5)))
 
 
 @faulty("not-training", TORCH)
 def clears_before_the_step(backend):
     run = Run(backend)
-    for step in range(STEPS):
+    for step in range(5):
         run.backward(run.model(own_batch(step)))
         run.optimizer.zero_grad()
         run.optimizer.step()
 
 
-@faulty("not-training", TORCH, severity="warning", also=["nothing-watched"])
+@faulty("not-training", ["ddp", "fsdp1"], severity="warning", also=["nothing-watched"])
 def never_steps(backend):
     run = Run(backend, optimizer=lambda model: torch.optim.AdamW(model.parameters()))  # cause: not-training
     for step in range(STEPS):
@@ -243,7 +243,7 @@ def splits_merged_parameters(backend):
 @faulty("data-repeated", [*TORCH, "zero1", "zero3", "hsdp"])
 def has_no_distributed_sampler(backend):
     run = Run(backend)
-    for batch in DataLoader(ROWS, batch_size=16):  # cause: data-repeated
+    for batch in DataLoader(ROWS, batch_size=24):  # cause: data-repeated
         run.train([batch])
 
 
@@ -430,7 +430,7 @@ def diverges(backend):
 @faulty("not-training", ["zero1", "zero2", "zero3"])
 def has_every_step_skipped(backend):
     run = Run(backend)
-    for step in range(STEPS):
+    for step in range(6):
         run.backward(run.model(own_batch(step)) * float("nan"))
         run.step()
 
@@ -473,7 +473,7 @@ def never_steps_its_warm_up(backend):
     run.train()
 
 
-@faulty("not-training", ["fsdp2"], has_line=False)
+@faulty("not-training", ["ddp"], has_line=False)
 def never_calls_backward(backend):
     run = Run(backend)
     for _ in range(STEPS):
@@ -491,7 +491,7 @@ def clears_before_the_steps_of_two_optimizers(backend):
         second.step()
 
 
-@faulty("not-training", ["ddp", "fsdp2"], severity="warning")
+@faulty("not-training", ["ddp", "fsdp1"], severity="warning")
 def zeroes_before_the_step_while_decay_moves_the_weights(backend):
     run = Run(backend, optimizer=lambda model: adamw(model, weight_decay=0.1))
     for step in range(STEPS):

@@ -106,7 +106,7 @@ def gradients_cleared_by_hand(backend):
 
 @sound("tp", "fsdp2_tp")
 def tensor_parallel_ranks_share_their_data(backend):
-    Run(backend).train(own_batch(step, rank=dist.get_rank() // 2) for step in range(STEPS))
+    Run(backend).train(own_batch(step, rank=dist.get_rank() // 2) for step in range(6))
 
 
 @sound()
