@@ -86,8 +86,9 @@ class Patches:
         original = getattr(target, name)
         replaced = _own_attribute(target, name)
         switch = _Switch()
-        cover = functools.wraps(original)(make_cover(original, switch))
+        cover = make_cover(original, switch)
         cover.__code__ = _passed_over_by_warnings(cover.__code__)
+        functools.update_wrapper(cover, original)
 
         def uncover() -> None:
             switch.is_on = False

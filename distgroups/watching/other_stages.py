@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
+from typing import Any
 
 import torch.distributed as dist
 
@@ -26,7 +27,7 @@ class OtherStages:
         if not dist.is_initialized():
             return
         with contextlib.suppress(dist.DistError):
-            store = store_of(dist.group.WORLD, self._prefix)
+            store: Any = store_of(dist.group.WORLD, self._prefix)  # torch's stubs lack `append`
             store.set(str(status.rank), STATUS_JSON.dump_json(replace(status, curves=())).decode())
             if not self._has_sent:
                 store.append(_SENDERS, f"{status.rank} ")
