@@ -491,7 +491,7 @@ def clears_before_the_steps_of_two_optimizers(backend):
         second.step()
 
 
-@faulty("not-training", ["ddp", "fsdp1"], severity="warning")
+@faulty("not-training", ["ddp", "fsdp2"], severity="warning")
 def zeroes_before_the_step_while_decay_moves_the_weights(backend):
     run = Run(backend, optimizer=lambda model: adamw(model, weight_decay=0.1))
     for step in range(STEPS):
