@@ -134,7 +134,7 @@ class RecordedProcess:
                 "The ranks have no process group, so each trains by itself. "
                 "On a CPU, accelerate does that unless it is helped: see distgroups.create_accelerator."
             )
-        counts = set(ranks.gather(len(record.steps)).values())
+        counts = ranks.reduce(len(record.steps), lambda counts: sorted(set(counts.values())))
         if len(counts) > 1:
             raise CannotCompareError(f"Some ranks took only {min(counts)} steps. Pass --steps {min(counts)}.")
         record.ranks = ranks.size

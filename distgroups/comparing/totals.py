@@ -13,13 +13,15 @@ import torch
 from distgroups.comparing.record import MAX_PASSES, Batch, RandomState, Record, Step, Tensor, TensorStep
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import short_hash
+from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.sketch import MAGNITUDES, SIZE
+from distgroups.sharding.transfer import BUCKET_BYTES
 
 _SUMMED = {"weight": SIZE, "gradient": SIZE, "clipped": SIZE, "update": SIZE, "magnitudes": len(MAGNITUDES)}
 
 
 def add_up(own: Record, ranks: Ranks, device: torch.device | None = None) -> Record:
-    """Collective. Every rank gets the whole record. Ranks may hold other tensors, as a pipeline's stages do.
+    """Collective. The first rank gets the whole record. Ranks may hold other tensors, as a pipeline's stages do.
 
     The steps of `own` are emptied on the way, so that a rank never holds two records.
     NCCL needs this rank's `device`, unless the script has set it.
@@ -44,7 +46,7 @@ def add_up(own: Record, ranks: Ranks, device: torch.device | None = None) -> Rec
     own_steps = {step.number: step for step in own.steps}
     for number in numbers:
         own_step = own_steps.get(number, Step(number))
-        step = _describe(own_step, ranks)
+        step = _describe(own_step, ranks, device)
         _add_sketches(own_step, step, ranks, device)
         whole.steps.append(step)
     return whole
@@ -71,7 +73,7 @@ def _first_value_of_each_key(parts: dict[int, dict[str, Any]]) -> list[tuple[str
     return list(union.items())
 
 
-def _describe(own: Step, ranks: Ranks) -> Step:
+def _describe(own: Step, ranks: Ranks, device: torch.device | None) -> Step:
     """The whole step, without its sketches."""
     step = Step(own.number)
     step.tensors = {name: TensorStep() for name in _union(dict.fromkeys(own.tensors), ranks)}
@@ -85,12 +87,27 @@ def _describe(own: Step, ranks: Ranks) -> Step:
         "random": [dataclasses.asdict(state) for state in own.random],
         "is_skipped": own.is_skipped,
     }
-    for _, part in sorted(ranks.gather(message).items()):
+    for part in _passes_of_all(message, ranks, device):
         for rank, micro_step, samples, tokens in part["batches"]:
             step.batches.append(Batch(rank, micro_step, tuple(samples), tokens))
         step.random += [RandomState(**state) for state in part["random"]]
         step.is_skipped |= part["is_skipped"]
     return step
+
+
+def _passes_of_all(message: dict[str, Any], ranks: Ranks, device: torch.device | None) -> list[dict[str, Any]]:
+    """Each rank needs a few, to add up their sketches. Many go to the first alone: all would read all, in the store."""
+
+    def if_few(messages: dict[int, Any]) -> list[Any] | None:
+        are_few = sum(len(one["batches"]) for one in messages.values()) <= MAX_PASSES
+        return [messages[rank] for rank in sorted(messages)] if are_few else None
+
+    few = ranks.reduce(message, if_few)
+    if few is not None:
+        return few
+    if ranks.size == 1:
+        return [message]
+    return AllToAll(None, BUCKET_BYTES, device).gather_objects(message, ranks.members[0])
 
 
 def _add_sketches(own: Step, step: Step, ranks: Ranks, device: torch.device | None) -> None:
@@ -115,7 +132,7 @@ def _fields(own: Step, step: Step) -> Iterator[tuple[TensorStep | Batch, str, np
     for name, tensor in step.tensors.items():
         for field in _SUMMED:
             yield tensor, field, getattr(own.tensors.get(name), field, None)
-    if len(step.batches) <= MAX_PASSES:
+    if len(step.batches) <= MAX_PASSES:  # above that, only the first rank has any
         own_passes = {(batch.rank, batch.micro_step): batch.gradient for batch in own.batches}
         for batch in step.batches:
             yield batch, "gradient", own_passes.get((batch.rank, batch.micro_step))

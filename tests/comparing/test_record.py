@@ -15,7 +15,7 @@ from distgroups.base.errors import ConfigError
 from distgroups.comparing import record_file
 from distgroups.comparing.judging import judge
 from distgroups.comparing.noise import disturb
-from distgroups.comparing.record import Batch, RandomState, Record, Step, Tensor, own_sketches
+from distgroups.comparing.record import MAX_PASSES, Batch, RandomState, Record, Step, Tensor, own_sketches
 from distgroups.comparing.totals import add_up
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, Region
@@ -172,3 +172,16 @@ def test_the_size_limit_holds_both_ways_and_the_earlier_file_stays(run, path, mo
 def test_a_place_that_cannot_be_written_is_named(run, tmp_path):
     with pytest.raises(ConfigError, match="Cannot write"):
         record_file.write(run, tmp_path / "no folder" / "good.rec")
+
+
+def _add_up_many_passes():
+    ranks = Ranks("test", None, 60)
+    batches = [Batch(ranks.rank, micro_step, (f"sample {micro_step}",), 1) for micro_step in range(MAX_PASSES)]
+    (step,) = add_up(Record(2, steps=[Step(1, batches=batches, is_skipped=ranks.rank == 1)]), ranks).steps
+    return [(batch.rank, batch.micro_step) for batch in step.batches], step.is_skipped
+
+
+def test_many_passes_go_to_the_first_rank_alone():
+    on_first, (on_second, _) = support.run(2, _add_up_many_passes)
+    assert on_first == ([(rank, micro_step) for rank in range(2) for micro_step in range(MAX_PASSES)], True)
+    assert on_second == []
