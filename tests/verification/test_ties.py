@@ -53,6 +53,20 @@ def test_a_tie_across_units_or_tensor_parallelism(backend):
     assert (found.code, found.names, found.ranks) == ("tie-split", TIE, (0, 1))
 
 
+def emptied_before_sharding():
+    model = models.tiny()
+    plan = models.plan_of(model)
+    model.to("meta").to_empty(device="cpu")
+    assert model.head.weight is not model.embed.weight
+    jobs.fully_shard(model, mesh=jobs.init_device_mesh("cpu", (2,)))
+    assert model.head.weight.to_local().numel() < model.head.weight.numel()
+    return [found.code for found in dg.verify(plan, model, values=False, raise_on_error=False).findings]
+
+
+def test_a_tie_that_broke_before_it_came_into_one_unit_is_not_called_split():
+    assert ranks.same(ranks.run(2, emptied_before_sharding)) == ["tie-broken"]
+
+
 def test_tied_modules_in_one_unit_are_fine():
     assert ranks.same(ranks.run(2, split, "one unit")).findings == ()
 

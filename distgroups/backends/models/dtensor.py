@@ -113,11 +113,13 @@ class DTensorAdapter(Adapter):
 
     @reads("torch")
     def splits_tie(self, tie: Sequence[TensorRef]) -> bool:
-        if len({id(ref.tensor) for ref in tie}) > 1:
-            return any(self.owns(ref.tensor) for ref in tie)
-        # Modules that were tied after `fully_shard` have one parameter, and still a record each.
         found = [self._records.get((id(ref.module), ref.attribute)) for ref in tie]
         records = [record for record in found if record is not None]
+        if len({id(ref.tensor) for ref in tie}) > 1:
+            # Within one unit FSDP2 keeps a tie, so this one was broken before.
+            is_in_one_unit = len(records) == len(tie) and len({id(record.fsdp_group) for record in records}) == 1
+            return not is_in_one_unit and any(self.owns(ref.tensor) for ref in tie)
+        # Modules that were tied after `fully_shard` have one parameter, and still a record each.
         if len(records) < len(tie):
             return bool(records)  # FSDP2 gathers it for some of the modules only
         if len({id(record.fsdp_param) for record in records}) <= 1:

@@ -12,7 +12,12 @@ from distgroups.backends.libraries.torch_internals import is_dtensor
 
 class Record(NamedTuple):
     fsdp_param: Any
-    has_run: bool  # whether its unit has begun a forward pass
+    fsdp_group: Any  # the parameters that are gathered together
+
+    @property
+    def has_run(self) -> bool:
+        """Whether its unit has begun a forward pass."""
+        return self.fsdp_group._reset_sharded_params
 
     @property
     def slots(self) -> list[tuple[nn.Module, str]]:
@@ -57,4 +62,4 @@ def records_of(unit: Any) -> Iterator[Record]:
     fsdp_groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
     for fsdp_group in filter(None, fsdp_groups):
         for fsdp_param in fsdp_group.fsdp_params:
-            yield Record(fsdp_param, has_run=fsdp_group._reset_sharded_params)
+            yield Record(fsdp_param, fsdp_group)

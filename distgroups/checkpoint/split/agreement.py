@@ -121,7 +121,7 @@ def _join_specs(state: State, inventory: Inventory, view: GlobalView, ranks: Ran
         announced = [key for key, piece in its_state.pieces.items() if _announces(piece, ranks)]
         if announced:
             states[name] = _listed({key: specs[key] for key in announced})
-    messages = ranks.reduce([_listed(described), states], in_rank_order)
+    messages = ranks.reduce([_listed(described), states] if described or states else None, in_rank_order)
 
     weights = [listed for of_rank, _ in messages for listed in of_rank]
     by_parameter: dict[str, list[Any]] = {entry.name: [] for entry in view.whole}
