@@ -193,6 +193,8 @@ def ties_made_after_fsdp2():
 def test_a_tie_made_after_fsdp2_is_named_exactly_when_it_trains_apart():
     for (case, where), found in ranks.same(ranks.run(2, ties_made_after_fsdp2)).items():
         expected = ([], [], True) if case == "even" else (["tie-split"], ["tie-split"], False)
+        if (case, where) == ("too late", "both in the root"):  # the next pass puts its two parameters back
+            expected = (["tie-split"], ["tie-broken"], False)
         assert found == expected, (case, where)
 
 
