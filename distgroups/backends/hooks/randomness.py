@@ -43,7 +43,7 @@ def hear_own_generators(hooks: QuietHooks, callback: Callable[[torch.Generator],
         keep_known_to_torch(name, functools.partial(hooks.surround, torch, name, before))
 
 
-def keep_known_to_torch(name: str, wrap: Callable[[], None]) -> None:
+def keep_known_to_torch(name: str, wrap: Callable[[], object]) -> None:
     """torch knows its functions by identity: to script them, and to give them the device of a ``with device:``."""
     torch.utils._device._device_constructors()  # it keeps the first answer
     torch.jit._builtins._get_builtin_table()
