@@ -56,7 +56,8 @@
   reported_by: watch and the framework callbacks
   codes:
     gradients-differ:
-      cause: Replicas step on different gradients, so they will train apart. Before any wrapper or step, it is a warning.
+      cause: >-
+        Replicas step on different gradients, so they will train apart. It is a warning if no wrapper manages them.
       remedy: >-
         Call the wrapper and not its `.module`. Cast the model before you wrap it. Run the last backward pass of each
         step outside `no_sync()`.

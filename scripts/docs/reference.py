@@ -28,7 +28,7 @@ Everything public is exported from `distgroups` or `distgroups.recipes`. Each ex
 
 A *collective* call must be made on every rank, and ends the same way on all. It works in a single process too.
 
-- `layout=` says [how ranks rightly differ](findings.md#ranks-that-rightly-differ).
+- `layout=` says [how ranks rightly differ](experts-and-pipelines.md).
 - `timeout=` is the seconds without progress after which the absent ranks are named. By default it is the process
   group's. After 30 seconds, one rank says on standard error whom the others are waiting for.
 - Where a call takes a catalog, a plan will do.
