@@ -121,8 +121,8 @@ def _step_together(
     wholes = {}
     for member in wave:
         weight = weights[member.name]
-        pieces[member.name, _WEIGHT] = weight
-        pieces[member.name, _GRADIENT] = _gradient(member, weight)
+        pieces[member.name, _WEIGHT] = [weight]
+        pieces[member.name, _GRADIENT] = [_gradient(member, weight)]
         if member.name in outward.owned:
             wholes[member.name, _WEIGHT] = weight.data.new_empty(member.shape)
             wholes[member.name, _GRADIENT] = weight.data.new_empty(member.shape)
@@ -131,7 +131,8 @@ def _step_together(
         if member.name in outward.owned:
             gradient = wholes.pop((member.name, _GRADIENT))
             step_whole(member, wholes[member.name, _WEIGHT], gradient if member.name in with_gradient else None)
-    outward.scatter({name: wholes[name, _WEIGHT] for name in outward.owned}, weights)
+    stepped = {name: wholes[name, _WEIGHT] for name in outward.owned}
+    outward.scatter(stepped, {name: [weight] for name, weight in weights.items()})
 
 
 def _gradient(member: WholeTensor, weight: Piece) -> Piece:
@@ -151,9 +152,9 @@ def _routes(
     outward = {}
     for member in wave:
         piece = member.held.stepped_piece()
-        route = outward[member.name] = Route(member.shape, piece.data.dtype, member.owner, piece.region)
+        route = outward[member.name] = Route.of(member.shape, piece.data.dtype, member.owner, [piece])
         if _sender(piece.replicas, holders, member.owner) != this_rank():
-            route = route._replace(region=None)
+            route = route._replace(regions=())
         inward[member.name, _WEIGHT] = inward[member.name, _GRADIENT] = route
     return inward, outward
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import heapq
+from collections.abc import Iterable, Mapping
 
 # The global ranks that hold the same part of a tensor, this one included. None means all ranks.
 Replicas = frozenset[int] | None
@@ -32,3 +33,13 @@ def common_ranks(first: frozenset[int], second: frozenset[int]) -> frozenset[int
 def first_replica(replicas: Replicas, among: frozenset[int]) -> int:
     """The lowest of the replicas. Its copy is the one that is saved, or counted in a sum."""
     return min(among if replicas is None else among & replicas)
+
+
+def deal(sizes: Mapping[str, int], ranks: Iterable[int]) -> dict[str, int]:
+    """A rank for each key, so that all get about as much: the largest goes to the rank that has least so far."""
+    loads = [(0, rank) for rank in sorted(ranks)]
+    dealt = {}
+    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
+        load, dealt[key] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[key], dealt[key]))
+    return dealt

@@ -138,6 +138,15 @@ class Tiling:
                 yield tile.key, tile.as_source(box)
 
 
+def split_pieces(pieces: Mapping[str, Piece], tilings: Mapping[str, Tiling]) -> dict[str, list[Piece]]:
+    """The same memory as pieces of the tilings' sources, by key. A piece that has no tiling stays as it is."""
+    by_key = defaultdict(list)
+    for name, piece in pieces.items():
+        for key, part in tilings[name].split(piece) if name in tilings else [(name, piece)]:
+            by_key[key].append(part)
+    return by_key
+
+
 def invert(tilings: Mapping[str, Tiling]) -> dict[str, Tiling]:
     """The sources, as tiles of the tensors that were made of them."""
     tiles = defaultdict(list)

@@ -1,8 +1,8 @@
 """Move the pieces of tensors to an owner rank, and back.
 
-Every rank lists the same tensors in the same order, each with its owner and the region that this rank holds:
+Every rank lists the same tensors in the same order, each with its owner and the pieces that this rank holds:
 
-    routes = {key: Route(shape, dtype, owner, piece.region) for ...}   # region=None where it takes no part
+    routes = {key: Route.of(shape, dtype, owner, pieces[key]) for ...}   # no pieces where it takes no part
     transfer = Transfer(routes, group, model_device=live.accelerator_device())
 
 An owner that can hold its tensors gets them whole, and may send them back. One `Transfer` serves any number of calls:
@@ -23,7 +23,7 @@ bucket at a time:
     with ranks.fail_together(long_running=True):
         transfer.stream(pieces, write, ranks)
 
-For `gather` and `stream` each element must come from one rank, so of several replicas only one gives its region.
+For `gather` and `stream` each element must come from one rank, so of several replicas only one gives its pieces.
 `scatter` fills every region that was given, so all replicas may give theirs.
 
 These are collectives on the process group itself. Call them on every rank, from the thread that trains, and meet just
@@ -55,6 +55,7 @@ BUCKET_BYTES = 64 << 20
 _PATIENCE_SECONDS = 5.0  # for which the ranks wait for a slow owner inside a collective
 
 Key = TypeVar("Key", bound=Hashable)
+Pieces = Mapping[Key, Sequence[Piece]]  # one for each region of the route
 
 
 class Route(NamedTuple):
@@ -63,12 +64,11 @@ class Route(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     owner: int
-    region: AnyRegion | None
-    more_regions: tuple[AnyRegion, ...] = ()  # where this rank has several pieces, which it then passes as a list
+    regions: tuple[AnyRegion, ...]
 
-    @property
-    def regions(self) -> list[AnyRegion]:
-        return [] if self.region is None else [self.region, *self.more_regions]
+    @classmethod
+    def of(cls, shape: Shape, dtype: torch.dtype, owner: int, pieces: Iterable[Piece]) -> Route:
+        return cls(shape, dtype, owner, tuple(piece.region for piece in pieces))
 
     @property
     def numel(self) -> int:
@@ -115,16 +115,14 @@ class Transfer(Generic[Key]):
         self._badly_covered = self._find_badly_covered()
         self._rounds: int | None = None
 
-    def gather(self, pieces: Mapping[Key, Piece], wholes: Mapping[Key, torch.Tensor]) -> None:
+    def gather(self, pieces: Pieces[Key], wholes: Mapping[Key, torch.Tensor]) -> None:
         """Copy the pieces into their owners' `wholes`, which are contiguous. Collective."""
         self._require_covered()
         ranges = self._ranges(self._keys)
         held, owned = self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges)
         self._wire.copy(held, owned, self._rounds_for_all(held, owned))
 
-    def gather_some(
-        self, keys: Iterable[Key], pieces: Mapping[Key, Sequence[Piece]], wholes: Mapping[Key, torch.Tensor]
-    ) -> None:
+    def gather_some(self, keys: Iterable[Key], pieces: Pieces[Key], wholes: Mapping[Key, torch.Tensor]) -> None:
         """As `gather`, for some of the tensors. It is meant for those of one owner."""
         self._require_covered()
         ranges = self._ranges(keys)
@@ -132,15 +130,13 @@ class Transfer(Generic[Key]):
         rounds = math.ceil(nbytes / self._wire.bucket_bytes)
         self._wire.copy(self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges), rounds)
 
-    def scatter(self, wholes: Mapping[Key, torch.Tensor], pieces: Mapping[Key, Piece]) -> None:
+    def scatter(self, wholes: Mapping[Key, torch.Tensor], pieces: Pieces[Key]) -> None:
         """Copy the owners' `wholes` into the pieces. Collective."""
         ranges = self._ranges(self._keys)
         held, owned = self._held_views(pieces, ranges), self._views_of_wholes(wholes, ranges)
         self._wire.copy(owned, held, self._rounds_for_all(held, owned))
 
-    def stream(
-        self, pieces: Mapping[Key, Piece | Sequence[Piece]], consume: Callable[[list[Span]], None], ranks: Ranks
-    ) -> None:
+    def stream(self, pieces: Pieces[Key], consume: Callable[[list[Span]], None], ranks: Ranks) -> None:
         """Call `consume` on each owner with each bucket of its tensors, which it may keep. Collective.
 
         A tensor may be spread over several buckets, and an empty one is in none. If `consume` raises, all ranks
@@ -214,17 +210,14 @@ class Transfer(Generic[Key]):
     def _empty(self, one: _Range) -> torch.Tensor:
         return torch.empty(one.stop - one.start, dtype=self._routes[one.number].dtype, device=self._wire.device)
 
-    def _held_views(
-        self, pieces: Mapping[Key, Piece | Sequence[Piece]], ranges: Iterable[_Range]
-    ) -> dict[int, list[torch.Tensor]]:
+    def _held_views(self, pieces: Pieces[Key], ranges: Iterable[_Range]) -> dict[int, list[torch.Tensor]]:
         """What this rank's pieces have of the ranges, by owner."""
         views: dict[int, list[torch.Tensor]] = defaultdict(list)
         for one in ranges:
             key, route = self._keys[one.number], self._routes[one.number]
             if not any(region.numel for region in route.regions):
                 continue
-            given = pieces[key]
-            for piece, region in zip([given] if isinstance(given, Piece) else given, route.regions, strict=True):
+            for piece, region in zip(pieces[key], route.regions, strict=True):
                 if (piece.region, piece.data.shape, piece.data.dtype) != (region, region.sizes, route.dtype):
                     raise ValueError(f"the piece of {key} does not have the region and the dtype of its route")
                 if region.numel:

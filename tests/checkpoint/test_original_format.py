@@ -13,8 +13,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import distgroups as dg
 from distgroups.checkpoint.inspecting.diff import compare
+from distgroups.checkpoint.stored.blocks import Block
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
-from distgroups.checkpoint.stored.source import Source
 from tests.support import models, ranks
 from tests.support.jobs import Job, fsdp1
 
@@ -93,19 +93,19 @@ def step(job):
 
 def load_and_save(backend, root):
     elements_read = []
-    read_into = Source.read_into
+    fill = Block.fill
 
-    def counting(source, key, target):
-        elements_read.append(target.region.numel)
-        read_into(source, key, target)
+    def counting(block):
+        elements_read.append(block.data.numel())
+        fill(block)
 
-    Source.read_into = counting
+    Block.fill = counting
     results = {}
     for family in FAMILIES:
         folder = root / family.__name__
         job = LayerJob(backend, make=lambda family=family: build(family, seed=1), plan=plan_of)
         elements_read.clear()
-        assert dg.load(job.plan, job.model, folder / "theirs") == dg.LoadResult()
+        assert dg.load(job.plan, job.model, folder / "theirs", check_digests=False) == dg.LoadResult()
         results[family.__name__] = {"read": sum(elements_read), "weights": job.weights()}
         dg.save(job.plan, job.model, folder / "ours", original_format=True, max_file_bytes=5000)
 

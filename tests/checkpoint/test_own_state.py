@@ -145,14 +145,17 @@ def test_parameters_that_no_wrapper_keeps_equal_are_kept_for_each_rank(writer, i
     assert len(set(moments)) == world
     assert ['Layout(local=distgroups.where("experts.*"))' in one for one in said[0]] == [True, True]
     catalog, model, _ = mixture(False)
-    with pytest.warns(dg.DistgroupsWarning, match=f"each of the {world} ranks had its own experts.weight"):
+    lost = f"each of the {world} ranks had its own experts.weight"
+    with pytest.raises(dg.CheckpointError, match=f"{lost}.*strict=False"):
         dg.load(catalog, model, tmp_path / writer)
+    with pytest.warns(dg.DistgroupsWarning, match=lost):
+        dg.load(catalog, model, tmp_path / writer, strict=False)
 
 
 def loads_under_ddp(folder):
     catalog, model, _ = mixture(False)
     with warnings.catch_warnings(record=True) as said:
-        dg.load(catalog, DistributedDataParallel(model), folder)
+        dg.load(catalog, DistributedDataParallel(model), folder, strict=False)
     return model.experts.weight[101, 3].item(), ["wrapped in another way" in str(one.message) for one in said]
 
 
@@ -167,7 +170,7 @@ def resumes_under_ddp(folder):
     before = model.experts.weight.detach().clone()
     wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
     run = dg.Checkpoints(folder, catalog, wrapped, optimizer)
-    with pytest.raises(dg.CheckpointError, match=r"(?s)would drop.*own experts\.weight.*strict=False") as refusal:
+    with pytest.raises(dg.CheckpointError, match=r"(?s)own experts\.weight.*would drop.*strict=False") as refusal:
         run.resume()
     assert torch.equal(model.experts.weight, before)
     with warnings_as("ignore"):
@@ -454,7 +457,7 @@ def sharded_buffer_comes_back(writer, differs, folder):
     whole = nn.Linear(4, 4)
     whole.register_buffer("load", torch.zeros(4))
     with warnings.catch_warnings(record=True) as said:
-        dg.load(dg.Catalog.of(whole), whole, folder)
+        dg.load(dg.Catalog.of(whole), whole, folder, strict=False)
     return fresh.load.to_local()[0].item(), any("wrapped in another way" in str(one.message) for one in said)
 
 

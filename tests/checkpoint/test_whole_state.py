@@ -166,8 +166,9 @@ def resumed_on_other_ranks(backend, root):
 @pytest.mark.parametrize(("source", "target"), [("fsdp2", "fsdp2"), ("zero3", "zero2")])
 def test_on_another_rank_count_it_says_what_could_not_carry_over(source, target, tmp_path):
     kill_a_run(source, tmp_path)
-    (said,), unsaid = ranks.run(2, resumed_on_other_ranks, target, tmp_path)
+    (of_buffers, said), unsaid = ranks.run(2, resumed_on_other_ranks, target, tmp_path)
     assert unsaid == []
+    assert "each of the 3 ranks had its own buffers" in of_buffers
     assert "saved by 3 ranks and is resumed by 2" in said
     assert all(lost in said for lost in ("state['loader']", "state['losses']", "the random state"))
     assert "ema" not in said

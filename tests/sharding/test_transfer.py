@@ -35,6 +35,10 @@ def region_of(shape, cut, position, count):
     return Region(shape, tuple(offsets), tuple(sizes))
 
 
+def listed(region):
+    return () if region is None else (region,)
+
+
 def example(members):
     """Whole tensors that every rank knows, their routes, and this rank's pieces, which are not contiguous."""
     generator = torch.Generator().manual_seed(0)
@@ -43,9 +47,9 @@ def example(members):
         key = f"{shape} {cut}"
         wholes[key] = torch.randint(1, 200, shape, generator=generator).to(DTYPES[number % len(DTYPES)])
         region = region_of(shape, cut, members.index(this_rank()), len(members))
-        routes[key] = Route(shape, wholes[key].dtype, members[number % len(members)], region)
+        routes[key] = Route(shape, wholes[key].dtype, members[number % len(members)], listed(region))
         if region is not None:
-            pieces[key] = Piece(region, torch.stack([region.cut(wholes[key])] * 2, dim=-1)[..., 0])
+            pieces[key] = [Piece(region, torch.stack([region.cut(wholes[key])] * 2, dim=-1)[..., 0])]
     return wholes, routes, pieces
 
 
@@ -66,7 +70,7 @@ def there_and_back(members, group, bucket_bytes):
     assert gathered
     assert all(torch.equal(whole, wholes[key]) for key, whole in gathered.items())
     transfer.scatter({key: whole + 1 for key, whole in gathered.items()}, pieces)
-    assert all(torch.equal(piece.data, piece.region.cut(wholes[key] + 1)) for key, piece in pieces.items())
+    assert all(torch.equal(piece.data, piece.region.cut(wholes[key] + 1)) for key, (piece,) in pieces.items())
 
 
 def round_trips():
@@ -94,8 +98,8 @@ def test_it_streams_while_the_program_ends():
 def buffer_sizes(count, numel, cut):
     """The bytes sent and received in each all-to-all, by a gather and then by a stream."""
     region = region_of((numel,), cut, dist.get_rank(), 3)
-    routes = {key: Route((numel,), torch.float32, key % 3, region) for key in range(count)}
-    pieces = {key: Piece(region, torch.ones(region.sizes)) for key in routes if region}
+    routes = {key: Route((numel,), torch.float32, key % 3, listed(region)) for key in range(count)}
+    pieces = {key: [Piece(region, torch.ones(region.sizes))] for key in routes if region}
     transfer = Transfer(routes, bucket_bytes=4096)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         transfer.gather(pieces, {key: torch.empty(numel) for key in transfer.owned})
@@ -117,14 +121,14 @@ def test_collectives_follow_the_bytes_and_buffers_stay_within_a_bucket():
 def replicas_and_faults():
     rank = dist.get_rank()
     region = Region.whole((5,))
-    replicated = Transfer({"w": Route((5,), torch.float32, 1, region)}, bucket_bytes=16)
-    pieces = {"w": Piece.whole(torch.zeros(5))}
+    replicated = Transfer({"w": Route((5,), torch.float32, 1, listed(region))}, bucket_bytes=16)
+    pieces = {"w": [Piece.whole(torch.zeros(5))]}
     replicated.scatter({"w": torch.arange(5.0)} if rank == 1 else {}, pieces)
-    assert pieces["w"].data.tolist() == [0, 1, 2, 3, 4]
+    assert pieces["w"][0].data.tolist() == [0, 1, 2, 3, 4]
     with pytest.raises(BackendError, match="pieces of w do not make up"):
         replicated.gather(pieces, {"w": torch.zeros(5)})
     with pytest.raises(BackendError, match="pieces of w do not make up"):
-        Transfer({"w": Route((5,), torch.float32, 1, None)}).stream({}, print, Ranks("save", None, 30))
+        Transfer({"w": Route((5,), torch.float32, 1, ())}).stream({}, print, Ranks("save", None, 30))
 
     buckets = []
 
@@ -151,7 +155,7 @@ def test_a_bucket_has_a_positive_size():
 
 def test_an_owner_is_in_the_group():
     with pytest.raises(ValueError, match="not in the group"):
-        Transfer({"w": Route((5,), torch.float32, 1, None)})
+        Transfer({"w": Route((5,), torch.float32, 1, ())})
 
 
 def connections():
@@ -159,8 +163,8 @@ def connections():
     rank = dist.get_rank()
     region = Region.flat(8, 4 * (rank - 1), 4) if rank in (1, 2) else None
     with fake_card() as card:
-        pieces = {"w": Piece(region, torch.full((4,), float(rank), device=CARD))} if region else {}
-        transfer = Transfer({"w": Route((8,), torch.float32, 0, region)}, model_device=CARD)
+        pieces = {"w": [Piece(region, torch.full((4,), float(rank), device=CARD))]} if region else {}
+        transfer = Transfer({"w": Route((8,), torch.float32, 0, listed(region))}, model_device=CARD)
         buckets = []
         transfer.stream(pieces, buckets.append, Ranks("save", None, 30))
     return card.peers, [span.data.tolist() for bucket in buckets for span in bucket]
@@ -172,7 +176,7 @@ def test_on_cards_only_the_pairs_that_have_pieces_are_connected():
 
 def barriers(count, seconds_a_bucket):
     region = Region.flat(4 * count, 2 * count * dist.get_rank(), 2 * count)
-    transfer = Transfer({"w": Route((4 * count,), torch.float32, 0, region)}, bucket_bytes=16)
+    transfer = Transfer({"w": Route((4 * count,), torch.float32, 0, listed(region))}, bucket_bytes=16)
     saving, starts = Ranks("save", None, 60), []
 
     def write(spans):
@@ -180,7 +184,7 @@ def barriers(count, seconds_a_bucket):
         starts.append(spans[0].start)
 
     with mock.patch.object(saving, "barrier", wraps=saving.barrier) as spy:
-        transfer.stream({"w": Piece(region, torch.ones(region.sizes))}, write, saving)
+        transfer.stream({"w": [Piece(region, torch.ones(region.sizes))]}, write, saving)
     assert starts == ([] if dist.get_rank() else list(range(0, 4 * count, 4)))
     return spy.call_count
 

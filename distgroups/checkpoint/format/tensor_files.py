@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import pydantic
@@ -19,7 +19,7 @@ from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.dtypes import DTYPE_CODES
 from distgroups.checkpoint.format.saved_folder import HEADER_LENGTH_BYTES, read_header_text
 from distgroups.checkpoint.storage.interface import StoredFile
-from distgroups.sharding.pieces import Shape
+from distgroups.sharding.pieces import Shape, dtype_name
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
@@ -42,8 +42,20 @@ class TensorSpec(NamedTuple):
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    def empty(self, device: torch.device | str | None = "cpu") -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
 
 Specs = dict[str, TensorSpec]  # by key
+
+
+def specs_to_json(specs: Mapping[str, TensorSpec]) -> list[Any]:
+    """For a message to other ranks."""
+    return [(key, spec.shape, dtype_name(spec.dtype)) for key, spec in specs.items()]
+
+
+def specs_from_json(listed: Iterable[Any]) -> Specs:
+    return {key: TensorSpec(tuple(shape), getattr(torch, dtype)) for key, shape, dtype in listed}
 
 
 class Header(NamedTuple):

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from distgroups.base.errors import CheckpointError
+from distgroups.checkpoint.format.tensor_files import TensorSpec, specs_from_json, specs_to_json
 from distgroups.checkpoint.gathering.itinerary import BATCH_BYTES
 from distgroups.checkpoint.gathering.under_way import Pair
 from distgroups.checkpoint.stored.source import require_whole_tensors
 from distgroups.sharding.all_to_all import AllToAll, text_as_tensor
-from distgroups.sharding.pieces import dtype_name, host_memory
+from distgroups.sharding.pieces import host_memory
 
 Batch = dict[str, torch.Tensor]
 
@@ -35,15 +36,13 @@ def in_batches(pairs: Iterable[Pair]) -> Iterator[Batch]:
 def broadcast_batch(batch: Batch, sender: int, wire: AllToAll) -> Batch:
     """Collective. The sender's batch."""
     is_sender = wire.rank == sender
-    header = json.dumps([(key, tensor.shape, dtype_name(tensor.dtype)) for key, tensor in batch.items()])
+    header = json.dumps(specs_to_json({key: TensorSpec.of(tensor) for key, tensor in batch.items()}))
     (length,) = wire.largest([len(header) if is_sender else 0])
     text = text_as_tensor(header if is_sender else " " * length)
     wire.broadcast([text], sender)
     if not is_sender:
-        specs = json.loads(bytes(host_memory(text)))
-        batch = {
-            key: torch.empty(shape, dtype=getattr(torch, dtype), device=wire.device) for key, shape, dtype in specs
-        }
+        specs = specs_from_json(json.loads(bytes(host_memory(text))))
+        batch = {key: spec.empty(wire.device) for key, spec in specs.items()}
     wire.broadcast(list(batch.values()), sender)
     return batch
 

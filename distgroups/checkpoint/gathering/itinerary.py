@@ -5,9 +5,9 @@ A loop gathers the same way at every step, so that is kept for as long as no ran
 
 from __future__ import annotations
 
+import itertools
 import secrets
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,10 @@ import torch.distributed as dist
 from distgroups.base.errors import CheckpointError, PlanError
 from distgroups.base.text import name_list
 from distgroups.catalog import Catalog, Entry
-from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, pack
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, pack, specs_from_json, specs_to_json
 from distgroups.checkpoint.gathering.kept import Kept
 from distgroups.checkpoint.huggingface.original_format import plan_writing
 from distgroups.checkpoint.split.agreement import owned
-from distgroups.checkpoint.split.global_view import GlobalView
 from distgroups.checkpoint.split.viewing import make_view
 from distgroups.checkpoint.state.exact_values import cast_dtype
 from distgroups.checkpoint.state.inventory import require_storable
@@ -29,8 +28,8 @@ from distgroups.planning import Selector
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.all_to_all import AllToAll
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, dtype_name, has_own_memory
-from distgroups.sharding.tiles import Tiling
+from distgroups.sharding.pieces import Piece, has_own_memory
+from distgroups.sharding.tiles import Tiling, split_pieces
 from distgroups.sharding.transfer import BUCKET_BYTES, Route, Transfer
 
 BATCH_BYTES = 16 << 20  # of the tensors that travel together. On a CPU, larger buffers are fresh pages at every use.
@@ -59,19 +58,16 @@ class Itinerary:
         with ranks.fail_at_next_collective():
             self._selected = _select(view.whole, select)
             state = view.rename(state)
-            own_specs = _listed_specs(state)
+            own_specs = specs_to_json(_specs(state))
         arguments = [str(request.dtype), request.receiver, request.is_for_all, request.original_format, self._selected]
         view.require_same(arguments, own_specs, ranks)
-        all_specs = _join_specs(view.collect(own_specs, ranks), view)
+        specs = specs_from_json(itertools.chain(*view.collect(own_specs, ranks)))
         with ranks.fail_at_next_collective():
-            self._choose_tensors(all_specs, state)
+            self._choose_tensors({entry.name: specs[entry.name] for entry in view.whole} | specs, state)
             pieces = self._pieces(state, ranks)
         self.id = ranks.broadcast(secrets.randbits(62))
 
-        routes = {}
-        for key, spec in self.specs.items():
-            regions = tuple(piece.region for piece in pieces[key])
-            routes[key] = Route(*spec, request.receiver, regions[0] if regions else None, regions[1:])
+        routes = {key: Route.of(*spec, request.receiver, pieces.get(key, ())) for key, spec in self.specs.items()}
         group, device = request.layout.group, state.live.accelerator_device()
         self.transfer = Transfer(routes, group, bucket_bytes=BUCKET_BYTES, model_device=device)
         self.wire = AllToAll(group, BUCKET_BYTES, device)
@@ -109,11 +105,7 @@ class Itinerary:
         held |= {name: Piece.whole(buffer, self._view.replicas(name)) for name, buffer in uncataloged.items()}
         _require_plain(held)
         require_storable(weights)
-        pieces = defaultdict(list)
-        for name, piece in owned(held, ranks).items():
-            for key, part in self._tilings[name].split(piece) if name in self._tilings else [(name, piece)]:
-                pieces[key].append(part)
-        return pieces
+        return split_pieces(owned(held, ranks), self._tilings)
 
 
 _KEPT = Kept[Itinerary]()
@@ -136,9 +128,8 @@ def find_itinerary(state: State, request: Request, select: Select | None, ranks:
 
 def _outline(state: State) -> list[Any]:
     """All that an itinerary depends on besides the arguments."""
-    weights = [(one.spec, one.piece.region, one.piece.replicas) for one in state.weights.values()]
-    others = {name: TensorSpec.of(one.value) for name, one in state.module_values.items()}
-    return [dist.group.WORLD, state.live.accelerator_device(), state.catalog, weights, others]
+    parts = [(one.piece.region, one.piece.replicas) for one in state.weights.values()]
+    return [dist.group.WORLD, state.live.accelerator_device(), state.catalog, _specs(state), parts]
 
 
 def _select(catalog: Catalog, select: Select | None) -> list[str] | None:
@@ -151,19 +142,9 @@ def _select(catalog: Catalog, select: Select | None) -> list[str] | None:
     return names
 
 
-def _listed_specs(state: State) -> list[Any]:
+def _specs(state: State) -> Specs:
     specs = {name: weight.spec for name, weight in state.weights.items()}
-    specs |= {name: TensorSpec.of(one.value) for name, one in state.module_values.items()}
-    return [(name, spec.shape, dtype_name(spec.dtype)) for name, spec in specs.items()]
-
-
-def _join_specs(of_shares: Iterable[list[Any]], view: GlobalView) -> Specs:
-    """In the order of the whole catalog."""
-    specs: Specs = {}
-    for listed in of_shares:
-        for name, shape, dtype in listed:
-            specs.setdefault(name, TensorSpec(tuple(shape), getattr(torch, dtype)))
-    return {entry.name: specs[entry.name] for entry in view.whole} | specs
+    return specs | {name: TensorSpec.of(one.value) for name, one in state.module_values.items()}
 
 
 def _require_plain(pieces: Mapping[str, Piece]) -> None:

@@ -177,7 +177,7 @@ class StreamLoader:
         if not self._is_trial:
             for key, name in names.items():
                 for target in self._targets.get(name, ()):
-                    source.read_into(key, target)
+                    source.read_into({key: target})
 
     def _remember(self, batch: Batch) -> None:
         for key, tensor in batch.items():

@@ -17,7 +17,7 @@ from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.sets import is_replicated
-from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.checksum import LATEST, Algorithm
 from distgroups.sharding.pieces import Piece
 
 
@@ -36,15 +36,25 @@ def check_values(plan: LoadPlan, check_digests: bool, ranks: Ranks) -> None:
             raise CheckpointError(f"{problem} Pass the same on every rank, or on just one. Nothing was loaded.")
         raise DamagedCheckpointError(f"{problem} If each node has its own copy, one is damaged. Nothing was loaded.")
 
-    # From here on every rank has the same digests, and so comes to the same end.
-    counted = [read.stored for read in plan.reads if ranks.is_first_replica(read.replicas)]
-    own = {stored.key: Summand(stored.region.numel, sums.get(stored, 0)) for stored in counted}
-    all_reduce = functools.partial(ranks.all_reduce_sum, model_device=plan.destination.state.live.accelerator_device())
-    totals = add_up({read.stored.key: read.stored.spec for read in plan.reads}, own, algorithm, all_reduce)
-    digests = {key: total.digest for key, total in totals.items()}
+    digests = add_up_reads(plan.reads, sums, algorithm, ranks, plan.destination.state.live.accelerator_device())
     if check_digests:
         require_digests(digests, {read.stored.key: read.saved_digest for read in plan.reads}, title)
     _require_one_value_a_tie(plan, digests)
+
+
+def add_up_reads(
+    reads: Sequence[ReadItem],
+    sums: Mapping[StoredRegion, int],
+    algorithm: Algorithm,
+    ranks: Ranks,
+    device: torch.device | None,
+) -> dict[str, str]:
+    """Collective. The digest of each whole tensor, from the checksums of what the ranks have read of it."""
+    counted = [read.stored for read in reads if ranks.is_first_replica(read.replicas)]
+    own = {stored.key: Summand(stored.region.numel, sums.get(stored, 0)) for stored in counted}
+    all_reduce = functools.partial(ranks.all_reduce_sum, model_device=device)
+    totals = add_up({read.stored.key: read.stored.spec for read in reads}, own, algorithm, all_reduce)
+    return {key: total.digest for key, total in totals.items()}
 
 
 def _checksums(regions: Sequence[StoredRegion], plan: LoadPlan, ranks: Ranks) -> dict[StoredRegion, int]:

@@ -67,7 +67,7 @@ def require_scales_for_new_weights(
         live = weights[name].piece
         if scales[name].local_key.startswith("weight.") or not live.data.is_floating_point():
             stored = live._replace(data=torch.empty_like(live.data))
-            checkpoint.weights.read_into(keys[name][0], stored)
+            checkpoint.weights.read_into({keys[name][0]: stored})
             if not torch.equal(as_bytes(stored.data), as_bytes(live.data)):
                 changing.append(name)
     if changing:

@@ -20,7 +20,7 @@ from distgroups.checkpoint.loading import group_options, module_values
 from distgroups.checkpoint.loading.checks import check_values
 from distgroups.checkpoint.loading.copying import Allocate, copy_tensors, read_once
 from distgroups.checkpoint.loading.join import join_plans
-from distgroups.checkpoint.loading.own_copies import with_own_copies
+from distgroups.checkpoint.loading.own_copies import refuse_lost_parameters, with_own_copies
 from distgroups.checkpoint.loading.plan import (
     Destination,
     LoadPlan,
@@ -86,7 +86,8 @@ def load(
     Args:
         optimizer: Also restore its state and its groups' options, by name.
         scheduler: A new scheduler, to be brought to the saved step. If its settings have changed, it decides the lr.
-        strict: If False, missing and unexpected names are returned instead of refused.
+        strict: If False, missing and unexpected names are returned instead of refused. Where ranks had
+            parameters of their own that cannot be given back, all then get the lowest rank's.
         options: Whose group options win. With "auto" the checkpoint's do, except those that the plan has
             changed since the save; pass the plan to both calls for that to be known exactly.
         check_digests: If False, skip the pass that reads everything once to compare it with the saved digests.
@@ -146,7 +147,8 @@ def _open_one_save(path: Paths, with_optimizer: bool, open_files: contextlib.Exi
 
 def check_plan(plan: LoadPlan, check_digests: bool, ranks: Ranks, allocate: Allocate | None = None) -> LoadPlan:
     """Collective. Join the plans of all ranks, and check the values that they would copy."""
-    plan = join_plans(plan, bool(check_digests), ranks)
+    plan = join_plans(plan, [bool(check_digests), plan.is_strict], ranks)
+    refuse_lost_parameters(plan)
     if allocate is not None:
         with ranks.fail_at_next_collective(long_running=True):
             plan = read_once(plan, allocate, ranks)

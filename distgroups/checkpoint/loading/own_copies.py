@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.loading.module_values import with_own_values
 from distgroups.checkpoint.loading.plan import BufferReplacement, CopyItem, LoadPlan
@@ -24,6 +25,16 @@ def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
         )
     own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
     return _with_own(plan, own, ranks) if own else plan
+
+
+def refuse_lost_parameters(plan: LoadPlan) -> None:
+    """Once the ranks' plans are joined. Whole buffers and extra state give way with only a warning."""
+    manifest = plan.checkpoint.manifest
+    if plan.is_strict and plan.lost_copies is not None and manifest is not None and manifest.own_keys:
+        raise CheckpointError(
+            f"In {plan.checkpoint.title}, {plan.lost_copies}, so a load would drop all but the lowest rank's. "
+            "Load it on as many ranks, wrapped as before. To go on with the lowest rank's, pass strict=False."
+        )
 
 
 def _with_own(plan: LoadPlan, own: Mapping[str, StoredValue], ranks: Ranks) -> LoadPlan:

@@ -14,6 +14,7 @@ from distgroups.backends.libraries import transformers_internals
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format import names, values
 from distgroups.checkpoint.format.manifest import WholeField, damaged_manifest
+from distgroups.checkpoint.format.tensor_files import specs_to_json
 from distgroups.checkpoint.huggingface import peft_format, pretrained
 from distgroups.checkpoint.huggingface.keys import KeyMatch, match_keys
 from distgroups.checkpoint.loading import fit, group_options
@@ -34,7 +35,7 @@ from distgroups.checkpoint.stored.source import Source
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.sets import Replicas
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, Region, Shape, dtype_name
+from distgroups.sharding.pieces import Piece, Region, Shape
 
 
 class Destination(NamedTuple):
@@ -136,8 +137,7 @@ class LoadPlan:
 
     def outline(self) -> list[Any]:
         """What ranks with the same share of the model must have in common, as JSON data."""
-        specs = [(read.stored.key, read.stored.spec) for read in self.reads]
-        return [self.value_names, [(key, spec.shape, dtype_name(spec.dtype)) for key, spec in specs]]
+        return [self.value_names, specs_to_json({read.stored.key: read.stored.spec for read in self.reads})]
 
 
 def plan_weights(destination: Destination, checkpoint: Checkpoint, strict: bool, ranks: Ranks) -> LoadPlan:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.format.run_manifest import OPTIMIZER
-from distgroups.checkpoint.format.tensor_files import Specs
+from distgroups.checkpoint.format.tensor_files import Specs, specs_to_json
 from distgroups.checkpoint.running.snapshot import RankPart, Snapshot
 from distgroups.checkpoint.saving.own_copies import digests_of
 from distgroups.checkpoint.split.agreement import owned
@@ -46,7 +46,7 @@ def join_parts(snapshot: Snapshot, ranks: Ranks) -> JoinedStep:
         digests = digests_of(part.objects) | digests_of(part.copies)
         on_own_disk = {} if is_on_one_disk else part.pieces
         hashes = _Hashes(
-            sharded=short_hash([(key, shape, str(dtype)) for key, (shape, dtype) in sorted(part.sharded.items())]),
+            sharded=short_hash(sorted(specs_to_json(part.sharded))),
             objects={
                 name: short_hash([one.data, [digests[key] for key in one.tensors]])
                 for name, one in part.objects.items()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,9 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import SHARDED
-from distgroups.checkpoint.split.agreement import owned
-from distgroups.checkpoint.split.totals import Summand, add_up
+from distgroups.checkpoint.loading.checks import add_up_reads
+from distgroups.checkpoint.loading.plan import ReadItem
 from distgroups.checkpoint.state.objects import Kept, RunObjects, pieces_of, sharded_tensors
-from distgroups.checkpoint.stored.blocks import fill_blocks
 from distgroups.checkpoint.stored.digests import StoredRegion, require_digests, stored_checksums
 from distgroups.checkpoint.stored.own_files import OwnFile
 from distgroups.checkpoint.stored.rank_files import RankFiles
@@ -46,21 +44,10 @@ class OwnState:
             self.from_lowest_rank = ranks.broadcast(shared)
         with ranks.fail_at_next_collective(long_running=True):
             self._read(ranks)
-        if files.manifest.sharded_digests:
-            ranks.barrier()  # the objects' `state_dict` may be collective
-        with ranks.fail_at_next_collective(long_running=True):
-            in_objects = files.source(SHARDED).tensors
-            self._stored_whole = Source(files.title, {SHARDED + key: tensor for key, tensor in in_objects.items()})
-            pieces = {key: piece for name in self._stored for key, piece in self._place_sharded(name).items()}
-            regions = [StoredRegion(self._stored_whole, key, piece.region) for key, piece in pieces.items()]
-            checksums = dict(zip(pieces, stored_checksums(regions, LATEST), strict=True))
-        if files.manifest.sharded_digests:
-            ranks.require_same(list(pieces))
-            own = {key: Summand(piece.region.numel, checksums[key]) for key, piece in owned(pieces, ranks).items()}
-            all_reduce = functools.partial(ranks.all_reduce_sum, model_device=objects.device)
-            totals = add_up({key: self._stored_whole.specs[key] for key in pieces}, own, LATEST, all_reduce)
-            found = {key: total.digest for key, total in totals.items()}
-            require_digests(found, {key: files.manifest.sharded_digests.get(key, "") for key in found}, files.title)
+        in_objects = files.source(SHARDED).tensors
+        self._stored_whole = Source(files.title, {SHARDED + key: tensor for key, tensor in in_objects.items()})
+        if in_objects:
+            self._check_sharded(ranks)
 
     @property
     def restored(self) -> list[str]:
@@ -102,6 +89,22 @@ class OwnState:
         for name, value in taken.items():
             self._stored[name] = _Stored(value, {key: tensors[key] for key in keys[name]}, own.record.on_device)
 
+    def _check_sharded(self, ranks: Ranks) -> None:
+        """Collective. The DTensors in the objects are held to their digests as a model's tensors are."""
+        ranks.barrier()  # the objects' `state_dict` may be collective
+        saved = self._files.manifest.sharded_digests
+        with ranks.fail_at_next_collective(long_running=True):
+            reads = [
+                ReadItem(StoredRegion(self._stored_whole, key, piece.region), piece.replicas, saved.get(key, ""), name)
+                for name in self._stored
+                for key, piece in self._place_sharded(name).items()
+            ]
+            regions = [read.stored for read in reads]
+            sums = dict(zip(regions, stored_checksums(regions, LATEST), strict=True))
+        ranks.require_same([stored.key for stored in regions])
+        found = add_up_reads(reads, sums, LATEST, ranks, self._objects.device)
+        require_digests(found, {read.stored.key: read.saved_digest for read in reads}, self._files.title)
+
     def _place_sharded(self, name: str) -> dict[str, Piece]:
         """The object's present state says how each of its DTensors is to be sharded now."""
         keys = [key for key in values.tensor_keys(self._stored[name].value) if key.startswith(SHARDED)]
@@ -122,8 +125,7 @@ class OwnState:
     def _give(self, name: str, kept: Kept) -> None:
         stored = self._stored[name]
         tensors = {key: torch.empty_like(tensor.detach()) for key, tensor in self._sharded.get(name, {}).items()}
-        pieces = pieces_of(tensors)
-        fill_blocks(block for key in pieces for block in self._stored_whole.tensors[key].blocks(pieces[key]))
+        self._stored_whole.read_into(pieces_of(tensors))
         on_device = set(stored.on_device)
         for key, tensor in stored.tensors.items():
             tensors[key] = tensor.to(self._objects.device if key in on_device else None)

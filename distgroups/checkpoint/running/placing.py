@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-
-import torch
 
 from distgroups.checkpoint.running.disks import Disk
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.ranks.collectives import Ranks
-from distgroups.ranks.sets import Replicas, first_replica
+from distgroups.ranks.sets import Replicas, deal, first_replica
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.pieces import Piece
 from distgroups.sharding.transfer import Route, Transfer
 
 
@@ -23,19 +20,15 @@ def place_pieces(pieces: Mapping[str, Piece], equal_keys: Collection[str], disk:
     The lowest replica on a disk writes a piece. Those known to be equal are dealt out to all replicas, by size.
     """
     written = set()
-    by_replicas: dict[Replicas, list[str]] = defaultdict(list)
+    sizes_by_replicas: dict[Replicas, dict[str, int]] = defaultdict(dict)
     for key, piece in pieces.items():
         if key in equal_keys and disk.is_shared_by_all:
-            by_replicas[piece.replicas].append(key)
+            sizes_by_replicas[piece.replicas][key] = piece.data.nbytes
         elif first_replica(piece.replicas, disk.ranks) == ranks.rank:
             written.add(key)
-    for replicas, keys in by_replicas.items():
-        loads = [(0, rank) for rank in sorted(disk.ranks if replicas is None else disk.ranks & replicas)]
-        for key in sorted(keys, key=lambda key: (-pieces[key].data.nbytes, key)):
-            load, writer = loads[0]
-            heapq.heapreplace(loads, (load + pieces[key].data.nbytes, writer))
-            if writer == ranks.rank:
-                written.add(key)
+    for replicas, sizes in sizes_by_replicas.items():
+        writers = deal(sizes, ranks.among_members(replicas))
+        written.update(key for key, writer in writers.items() if writer == ranks.rank)
     return [key for key, piece in pieces.items() if key in written and 0 not in piece.region.sizes]
 
 
@@ -52,14 +45,11 @@ def fetch_first_ranks(whole: WholeState, layout: Layout, disk: Disk, ranks: Rank
     if not keys:
         return {}
     is_receiver = ranks.rank == disk.first_rank and not ranks.is_first
-    routes, received = {}, {}
-    for key in keys:
-        spec = weights[key]
-        routes[key] = Route(*spec, ranks.members[0], Region.whole(spec.shape) if is_receiver else None)
-        if is_receiver:
-            received[key] = Piece.whole(torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
+    received = {key: Piece.whole(weights[key].empty()) for key in keys if is_receiver}
+    pieces = {key: [piece] for key, piece in received.items()}
+    routes = {key: Route.of(*weights[key], ranks.members[0], pieces.get(key, ())) for key in keys}
     transfer = Transfer(routes, layout.group, model_device=whole.state.live.accelerator_device())
-    transfer.scatter({key: own[key].data.contiguous() for key in transfer.owned}, received)
+    transfer.scatter({key: own[key].data.contiguous() for key in transfer.owned}, pieces)
     return received
 
 

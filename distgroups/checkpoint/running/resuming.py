@@ -198,12 +198,9 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
             with_state = [name for name in plan.optimizer.dropped if manifest.model.optimizer.state[name].fields]
             if with_state:
                 dropped.append(f"the optimizer's of {name_list(with_state)}: add them to it before you resume")
-        for its_plan in self._plans.values():
-            saved = its_plan.checkpoint.manifest
-            if its_plan.lost_copies is not None and saved is not None and saved.own_keys:  # buffers get only a warning
-                dropped.append(f"{its_plan.lost_copies}: resume on as many ranks, wrapped as before")
-            if its_plan.unexpected:
-                dropped.append(f"{name_list(its_plan.unexpected)}: the model has no such names")
+        unexpected = [name for its_plan in self._plans.values() for name in its_plan.unexpected]
+        if unexpected:
+            dropped.append(f"{name_list(unexpected)}: the model has no such names")
         return self._ranks.reduce(dropped, _on_all_ranks)
 
     def apply(self) -> None:

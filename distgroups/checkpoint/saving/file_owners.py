@@ -5,8 +5,7 @@ Ranks cannot write ranges of one file: an object store has no such thing, and NF
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,9 @@ from distgroups.checkpoint.saving.staging import StagedSave, failing_untouched
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import deal
 from distgroups.sharding.pieces import Piece
+from distgroups.sharding.tiles import split_pieces
 from distgroups.sharding.transfer import Route, Span, Transfer
 
 _BUCKET_BYTES = 16 << 20
@@ -34,18 +35,18 @@ def write_files(
 ) -> None:
     """Collective on `group`."""
     with ranks.fail_together(long_running=True):
-        files = staged.files
-        owners = choose_owners([file.layout.size for file in files], ranks.members)
-        pieces_by_file = [some for file_set in staged.file_sets for some in file_set.pieces_by_file(owned)]
+        sizes = {file.name: file.layout.size for file in staged.files}
+        stride = max(1, ranks.size // len(sizes))  # few files go to ranks far apart, and so to different nodes
+        owners = deal(sizes, ranks.members[::stride])
         routes: dict[_Key, Route] = {}
         pieces: dict[_Key, list[Piece]] = {}
-        for file, owner, its_pieces in zip(files, owners, pieces_by_file, strict=True):
-            header = file.layout.header
-            for key in header.starts:
-                pieces[file.name, key] = its_pieces.get(key, [])
-                regions = tuple(piece.region for piece in pieces[file.name, key])
-                routes[file.name, key] = Route(*header.specs[key], owner, regions[0] if regions else None, regions[1:])
-    own_files = [file for file, owner in zip(files, owners, strict=True) if owner == ranks.rank]
+        for files, specs, tilings in staged.file_sets:
+            stored = split_pieces({name: owned[name] for name in specs if name in owned}, tilings)
+            for name, layout in files:
+                for key in layout.header.starts:
+                    pieces[name, key] = stored.get(key, [])
+                    routes[name, key] = Route.of(*layout.header.specs[key], owners[name], pieces[name, key])
+    own_files = [file for file in staged.files if owners[file.name] == ranks.rank]
     progress = Progress(f"saving {storage.path()}", sum(file.layout.size for file in own_files), ranks.is_first)
     with ranks.fail_together(long_running=True), failing_untouched(storage):
         transfer = Transfer(routes, group, bucket_bytes=_BUCKET_BYTES, model_device=device)
@@ -56,14 +57,3 @@ def write_files(
                     writer.write(span.data)
 
             transfer.stream(pieces, write, ranks)
-
-
-def choose_owners(sizes: Sequence[int], members: Sequence[int]) -> list[int]:
-    """The largest file goes to the least busy rank. Few files go to ranks far apart, and so to different nodes."""
-    stride = max(1, len(members) // max(1, len(sizes)))
-    loads = [(0, rank) for rank in members[::stride]]
-    owners = {}
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-        load, owners[number] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[number], owners[number]))
-    return [owners[number] for number in range(len(sizes))]

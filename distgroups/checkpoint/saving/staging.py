@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,8 +23,8 @@ from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.digests import stored_digests
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.ranks.collectives import Ranks
+from distgroups.ranks.sets import deal
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Piece
 from distgroups.sharding.tiles import Tiling
 
 
@@ -68,15 +67,6 @@ class FileSet(NamedTuple):
     files: list[PlannedFile]
     specs: Specs  # as the job has them
     tilings: Mapping[str, Tiling]  # for those that are stored in another form, perhaps in several files
-
-    def pieces_by_file(self, owned: Mapping[str, Piece]) -> list[dict[str, list[Piece]]]:
-        """For each file, the pieces that this rank sends of each stored tensor."""
-        pieces = defaultdict(list)
-        for name in [name for name in self.specs if name in owned]:
-            parts = self.tilings[name].split(owned[name]) if name in self.tilings else [(name, owned[name])]
-            for key, part in parts:
-                pieces[key].append(part)
-        return [{key: pieces[key] for key in file.layout.header.specs if key in pieces} for file in self.files]
 
     def read_digests(self, chosen: Collection[str], storage: Storage, progress: Progress) -> dict[str, str]:
         """The digests of those tensors that are among `chosen`, from the bytes in the files."""
@@ -137,11 +127,9 @@ class StagedSave:
         return [PlannedFile(name, lay_out(file, self.save_id)) for name, file in zip(file_names, files, strict=True)]
 
     def _read_back(self, totals: Mapping[str, Total]) -> None:
-        """The tensors are dealt out to the ranks in order of size, so that each reads about as much."""
         ranks, storage = self._ranks, self._storage
         sizes = {key: spec.nbytes for file_set in self.file_sets for key, spec in file_set.specs.items()}
-        by_size = sorted(sizes, key=lambda key: sizes[key])
-        own_turn = set(by_size[ranks.members.index(ranks.rank) :: ranks.size])
+        own_turn = {key for key, reader in deal(sizes, ranks.members).items() if reader == ranks.rank}
         progress = Progress(f"checking {storage.path()}", sum(sizes[key] for key in own_turn), ranks.is_first)
         with ranks.fail_together(long_running=True), failing_untouched(storage):
             found = [file_set.read_digests(own_turn, storage, progress) for file_set in self.file_sets]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format.manifest import SavedPlan
-from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec
+from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec, specs_from_json, specs_to_json
 from distgroups.checkpoint.split.global_view import GlobalView, in_rank_order
 from distgroups.checkpoint.split.holders import local_layout
 from distgroups.checkpoint.split.records import join_planned_groups
@@ -23,7 +22,7 @@ from distgroups.checkpoint.state.job import State, stepped_but_frozen, with_trai
 from distgroups.checkpoint.state.optimizer_state import has_partial_state, with_summed_state
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.layout import Layout
-from distgroups.sharding.pieces import Piece, dtype_name
+from distgroups.sharding.pieces import Piece
 
 
 class Agreement(NamedTuple):
@@ -84,7 +83,7 @@ def agree(
         state = view.rename(replace(state, params=list(map(with_summed_state, state.params))))
         inventory = take_inventory(state, trainable_only, ranks)
     has_optimizer = bool(state.optimizers)
-    own_weights = _listed({name: weight.spec for name, weight in inventory.weights.items()})
+    own_weights = specs_to_json({name: weight.spec for name, weight in inventory.weights.items()})
     own_share = [own_weights, [group.names for group in inventory.records.groups]]
     view.require_same([arguments, bool(trainable_only), has_optimizer], own_share, ranks)
     weights, optimizer_tensors = _join_specs(state, inventory, view, ranks)
@@ -120,28 +119,20 @@ def _join_specs(state: State, inventory: Inventory, view: GlobalView, ranks: Ran
         specs = its_state.specs(name, state.weights[name].shape)
         announced = [key for key, piece in its_state.pieces.items() if _announces(piece, ranks)]
         if announced:
-            states[name] = _listed({key: specs[key] for key in announced})
-    messages = ranks.reduce([_listed(described), states] if described or states else None, in_rank_order)
+            states[name] = specs_to_json({key: specs[key] for key in announced})
+    messages = ranks.reduce([specs_to_json(described), states] if described or states else None, in_rank_order)
 
     weights = [listed for of_rank, _ in messages for listed in of_rank]
     by_parameter: dict[str, list[Any]] = {entry.name: [] for entry in view.whole}
     for _, of_rank in messages:
         for name, some in of_rank.items():
             by_parameter[name] += some
-    return _as_specs(weights), _as_specs(listed for some in by_parameter.values() for listed in some)
+    return specs_from_json(weights), specs_from_json(listed for some in by_parameter.values() for listed in some)
 
 
 def _announces(piece: Piece, ranks: Ranks) -> bool:
     """It is the lowest rank that has the first element."""
     return piece.region.start == 0 and ranks.is_first_replica(piece.replicas)
-
-
-def _listed(specs: Specs) -> list[Any]:
-    return [(key, spec.shape, dtype_name(spec.dtype)) for key, spec in specs.items()]
-
-
-def _as_specs(listed: Iterable[Any]) -> Specs:
-    return {key: TensorSpec(tuple(shape), getattr(torch, dtype)) for key, shape, dtype in listed}
 
 
 def _require_announced(state: State, inventory: Inventory, agreement: Agreement) -> None:

@@ -14,7 +14,6 @@ from distgroups.base.errors import DamagedCheckpointError
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import OWN, OWN_RECORD, OwnRecord
 from distgroups.checkpoint.storage.locations import FileLocation
-from distgroups.checkpoint.stored.blocks import fill_blocks
 from distgroups.checkpoint.stored.digests import require_digests, stored_digests
 from distgroups.checkpoint.stored.source import Source, TensorFile
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -51,9 +50,8 @@ class OwnFile(NamedTuple):
 
     def load(self, keys: Collection[str]) -> dict[str, torch.Tensor]:
         """Read these tensors together, and hold them to their digests."""
-        specs = {key: self.source.specs[key] for key in keys if key in self.source.specs}
-        tensors = {key: torch.empty(shape, dtype=dtype, device="cpu") for key, (shape, dtype) in specs.items()}
-        fill_blocks(block for key in specs for block in self.source.tensors[key].blocks(Piece.whole(tensors[key])))
+        tensors = {key: self.source.specs[key].empty() for key in keys if key in self.source.specs}
+        self.source.read_into({key: Piece.whole(tensor) for key, tensor in tensors.items()})
         in_memory = Source(self.source.title, {key: StoredTensor.in_memory(tensor) for key, tensor in tensors.items()})
         self._replace(source=in_memory).check(keys)
         return tensors

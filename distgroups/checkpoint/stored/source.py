@@ -15,6 +15,7 @@ from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.tensor_files import Header, UnsupportedDtypeError, read_header
 from distgroups.checkpoint.storage.interface import StoredFile
 from distgroups.checkpoint.storage.locations import FileLocation
+from distgroups.checkpoint.stored.blocks import fill_blocks
 from distgroups.checkpoint.stored.files import File, damaged_file
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Piece, Region
@@ -97,8 +98,9 @@ class Source:
             tensors[name] = StoredTensor.made_of(tiling, self.tensors)
         return Source(self.title, tensors, self.is_in_memory)
 
-    def read_into(self, key: str, target: Piece) -> None:
-        self.tensors[key].read_into(target)
+    def read_into(self, targets: Mapping[str, Piece]) -> None:
+        """Fill each piece with its region of the tensor of that key. They are read together."""
+        fill_blocks(block for key, target in targets.items() for block in self.tensors[key].blocks(target))
 
     def read(self, key: str, region: Region | None = None) -> torch.Tensor:
         return self.tensors[key].read(region)
