@@ -4,6 +4,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -42,6 +43,32 @@ def as_the_backend_gathers(names):
 @pytest.mark.parametrize("world", sorted(set(backends.WORLDS.values())))
 def test_it_gives_what_each_backend_gathers_itself(world):
     ranks.run(world, as_the_backend_gathers, [name for name, size in backends.WORLDS.items() if size == world])
+
+
+def changes_inside_the_loop(folder):
+    for backend in ("ddp", "fsdp1", "fsdp2", "zero2", "zero3"):
+        job = Job(backend)
+        dg.save(job.plan, job.model, folder / backend)
+        for change in (partial(job.train, 1), partial(dg.load, job.plan, job.model, folder / backend)):
+            with small_buckets():
+                pairs = dg.gather(job.plan, job.model)
+                next(pairs)
+                change()
+                with pytest.raises(dg.CheckpointError, match="has changed inside the loop"):
+                    list(pairs)
+        with small_buckets():
+            for _ in dg.gather(job.plan, job.model):
+                job.train(1)
+                break
+            gathered = {}
+            for name, tensor in dg.gather(job.plan, job.model):
+                gathered[name] = tensor
+                job.backward()
+        assert_identical(gathered, job.weights() | {"temperature": torch.tensor(0.5)})
+
+
+def test_a_step_or_a_load_inside_the_loop_is_refused_and_a_backward_pass_is_not(tmp_path):
+    ranks.run(2, changes_inside_the_loop, tmp_path)
 
 
 def masters_of(job):

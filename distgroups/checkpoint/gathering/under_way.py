@@ -18,9 +18,12 @@ import torch.distributed as dist
 from torch import nn
 
 from distgroups.backends import LiveModel
-from distgroups.base.errors import ConfigError, RankError
+from distgroups.base.errors import CheckpointError, ConfigError, RankError
+from distgroups.checkpoint.format.tensor_files import Specs
 from distgroups.checkpoint.gathering.itinerary import Itinerary, Pieces
 from distgroups.ranks.collectives import Ranks
+from distgroups.sharding.pieces import as_bytes
+from distgroups.sharding.samples import sample
 
 Pair = tuple[str, torch.Tensor]
 
@@ -72,6 +75,7 @@ class Gathering(Iterator[Pair]):
         self._ranks = ranks
         self._device = live.accelerator_device()
         self._buckets = deque(itinerary.buckets)  # that are yet to come
+        self._samples = deque(map(self._sample, itinerary.buckets))  # of those, as they were at the call
         self._fetched: deque[Pair] = deque()
         self._is_closed = False
         _UNDER_WAY[self] = live.root.module
@@ -93,14 +97,14 @@ class Gathering(Iterator[Pair]):
         self.close()
 
     def close(self) -> None:
-        """Leave the loop. If the ranks turn out to be out of step, those that have stayed raise."""
+        """Leave the loop. If the ranks are out of step or the model has changed, those that have stayed raise."""
         self._is_closed = True
         self._fetched.clear()
         # The cyclic collector comes at any moment, even between two other collectives. It clears weak references first.
         is_collected = self not in _UNDER_WAY
         if is_collected or sys.is_finalizing() or not dist.is_initialized():
             self.abandon()
-        with contextlib.suppress(RankError):
+        with contextlib.suppress(RankError, CheckpointError):
             self.serve_others()
 
     def serve_others(self) -> None:
@@ -142,8 +146,14 @@ class Gathering(Iterator[Pair]):
             if not poll.wanting:
                 self._buckets.clear()
                 return []
+            if poll.failed:
+                raise CheckpointError(
+                    "The model has changed inside the loop over distgroups.gather, which would give a mix of old and "
+                    "new weights. Step or load after the loop, or take dict(gather(...)) first."
+                )
             pairs = self._fetch(is_broadcast=poll.wanting_broadcast > 0)
             self._buckets.popleft()
+            self._samples.popleft()
             return pairs
         except BaseException:
             self.abandon()
@@ -153,7 +163,7 @@ class Gathering(Iterator[Pair]):
         is_receiver = self._ranks.rank == self._itinerary.request.receiver
         mark = self._itinerary.id + len(self._buckets)
         own = Poll(mark, gathering=1, wanting=is_wanted, wanting_broadcast=is_wanted and not is_receiver)
-        poll = own.taken(self._ranks, self._device)
+        poll = own._replace(failed=self._has_changed()).taken(self._ranks, self._device)
         if poll.gathering < self._ranks.size or poll.mark != mark * self._ranks.size:
             abandon_gathers()
             raise RankError(
@@ -161,6 +171,14 @@ class Gathering(Iterator[Pair]):
                 "Where those take turns, every rank must take the same tensors. For one rank alone, pass to=."
             )
         return poll
+
+    def _sample(self, bucket: Specs) -> list[torch.Tensor]:
+        return sample(piece.data for key in bucket for piece in self._pieces.get(key, ()))
+
+    def _has_changed(self) -> bool:
+        """Whether the next bucket's pieces are no longer as they were at the call."""
+        pairs = zip(self._samples[0], self._sample(self._buckets[0]), strict=True)
+        return not all(torch.equal(as_bytes(then), as_bytes(now)) for then, now in pairs)
 
     def _fetch(self, is_broadcast: bool) -> list[Pair]:
         """Each tensor has memory of its own. A view would keep its bucket alive, and be pickled with all of it."""
@@ -172,8 +190,7 @@ class Gathering(Iterator[Pair]):
         }
         wholes = {}
         if is_broadcast or self._ranks.rank == receiver:
-            device = self._device or "cpu"
-            wholes = {key: torch.empty(spec.shape, dtype=spec.dtype, device=device) for key, spec in specs.items()}
+            wholes = {key: spec.empty(self._device or "cpu") for key, spec in specs.items()}
         itinerary.transfer.gather_some(specs, pieces, wholes)
         if is_broadcast:
             itinerary.wire.broadcast(list(wholes.values()), receiver)
