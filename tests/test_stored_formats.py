@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import shutil
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support import jobs, ranks
 from tests.support.runs import Holder
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
-SAMPLES_2 = SAMPLES.with_name("v2")
+SAMPLES_3 = SAMPLES.with_name("v3")
 
 
 def sample_model():
@@ -176,18 +177,20 @@ def sample_job(wrap=lambda model: model):
 
 
 @pytest.mark.parametrize("folder", ["saved", "run"])
-def test_checkpoints_version_2(folder):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_checkpoints_from_version_2(version, folder):
     plan, model, optimizer, scheduler = sample_job()
-    assert dg.load(plan, model, SAMPLES_2 / folder, optimizer, scheduler=scheduler) == dg.LoadResult(extra={"step": 1})
+    result = dg.load(plan, model, SAMPLES.with_name(version) / folder, optimizer, scheduler=scheduler)
+    assert result == dg.LoadResult(extra={"step": 1})
     assert_took_one_step(model, optimizer, scheduler)
 
 
-def resume_sample():
+def resume_sample(root):
     plan, model, optimizer, scheduler = sample_job(jobs.fsdp2)
     ema, rank = jobs.fsdp2(sample_model()), dist.get_rank()
     ema[0].weight.detach().zero_()
     holders = {"own": Holder(), "alike": Holder(), "sharded": Holder(ema[0].weight.detach().clone())}
-    run = dg.Checkpoints(SAMPLES_2 / "run", plan, model, optimizer, scheduler=scheduler, state={"ema": ema, **holders})
+    run = dg.Checkpoints(root, plan, model, optimizer, scheduler=scheduler, state={"ema": ema, **holders})
     assert run.resume() == 1
     assert_took_one_step(model, optimizer, scheduler)
     for average in (ema[0].weight, holders["sharded"].value):
@@ -198,6 +201,76 @@ def resume_sample():
     assert (random.random(), np.random.rand()) == (random.Random(rank).random(), np.random.RandomState(rank).rand())
 
 
-def test_the_whole_state_of_a_run_version_2():
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_the_whole_state_of_a_run(version):
     """Two ranks saved it, each just after it had seeded all generators with its rank."""
-    ranks.run(2, resume_sample)
+    ranks.run(2, resume_sample, SAMPLES.with_name(version) / "run")
+
+
+# One of each kind that version 3 encodes.
+VALUES = {
+    "tuple": (1, 2.5, None, "text", b"bytes", 1j, torch.Size([2]), torch.bfloat16, torch.device("cpu"), Path("a/b")),
+    "collections": [{1}, frozenset({2}), deque([3], 4), OrderedDict(a=1), Counter(b=2), defaultdict(list, c=[3])],
+    "arrays": [np.float32(0.5), np.arange(4).reshape(2, 2), torch.tensor([1, 2]), torch.eye(2).to_sparse()],
+    "keys": {0: "number", (1, 2): "tuple"},
+}
+
+
+class Expert(nn.Linear):
+    """No wrapper keeps it equal between ranks."""
+
+    def __init__(self, number):
+        super().__init__(2, 1, bias=False)
+        nn.init.constant_(self.weight, number)
+        self.register_buffer("seen", torch.full((2,), number))
+        self.note = (number, torch.full((1,), number))
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, note):
+        self.note = note
+
+
+class Counting(torch.optim.SGD):
+    """Its state dict has a number of its own."""
+
+    count = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+        super().load_state_dict(state)
+
+
+def load_own_sample(folder):
+    model, number = Expert(0), dist.get_rank() + 1
+    optimizer = Counting(model.parameters(), lr=0.0, momentum=0.5)
+    extra = dg.load(dg.Catalog.of(model), model, SAMPLES_3 / folder, optimizer).extra
+    assert repr(extra) == repr(VALUES | {"step": 1})
+    assert (model.weight.tolist(), model.seen.tolist()) == ([[number] * 2], [number] * 2)
+    assert repr(model.note) == repr(Expert(number).note)
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[-number] * 2]
+    assert (optimizer.count, optimizer.param_groups[0]["dtype"]) == (7, torch.float16)
+
+
+@pytest.mark.parametrize("folder", ["own_saved", "own_run"])
+def test_version_3_has_each_ranks_own_values_and_any_python_data(folder):
+    """Each of two ranks had `Expert(rank + 1)`, and took a step with minus that number as the gradient."""
+    ranks.run(2, load_own_sample, folder)
+
+
+def test_version_3_has_shards_of_several_boxes_and_spared_steps(tmp_path):
+    """Each of two ranks held a row and a half of the weight. The run spared its step 1."""
+    model = nn.Linear(4, 3, bias=False)
+    with dg.Checkpoints(
+        shutil.copytree(SAMPLES_3 / "boxes", tmp_path / "run"), dg.Catalog.of(model), model, keep=1
+    ) as run:
+        with pytest.warns(dg.DistgroupsWarning, match="saved by 2 ranks"):
+            assert run.resume() == 1
+        run.save(2)
+        run.save(3)
+    assert torch.equal(model.weight, torch.arange(12.0).view(3, 4))
+    assert run.steps() == [1, 3]
