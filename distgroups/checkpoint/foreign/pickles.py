@@ -17,35 +17,23 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from fsspec.spec import AbstractBufferedFile
 from zlib_ng import zlib_ng  # its CRC is ten times as fast as the standard library's
 
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.storage.interface import StoredFile, require_small
 from distgroups.checkpoint.storage.locations import FileLocation
-from distgroups.checkpoint.stored.blocks import Extent
+from distgroups.checkpoint.stored.blocks import Block, Extent, fill_blocks
 from distgroups.checkpoint.stored.files import File, damaged_file
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.ranks.heartbeat import beat
+from distgroups.sharding.pieces import host_memory
 
-_STORAGE_DTYPES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-}
 # Data is often made by calling these. They get a stand-in, as a class does.
 _CONSTRUCTORS = (
     "builtins.bytearray",
@@ -66,6 +54,7 @@ _CONSTRUCTORS = (
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # torch.save writes protocol 2
 _NO_CRC = 0  # what torch writes after `set_crc32_options(False)`
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member. It ends with the lengths of two fields that follow it.
+_HEAD_BYTES = 512  # room for that header and those fields, and for a few numbers after them
 
 
 class StandIn:
@@ -83,7 +72,10 @@ class StandIn:
     def __init__(self, *arguments: Any) -> None:
         is_class = self.title.rpartition(".")[2].lstrip("_")[:1].isupper()
         if not (is_class or self.title.startswith(_CONSTRUCTORS)):
-            raise _CallError(self.title)
+            raise _UnsupportedError(
+                f"more than tensors and plain data: it would call {self.title}. So it is not opened. "
+                "If you trust it, load it with torch and save it again without that object."
+            )
 
     def __setstate__(self, fields: Any) -> None:
         self.fields = fields
@@ -97,24 +89,30 @@ class StandIn:
         pass
 
 
-class _CallError(pickle.UnpicklingError):
-    """A file asks for a function to be run."""
-
-
-class _ViewError(pickle.UnpicklingError):
-    """A tensor's values are the conjugates or the negatives of what is stored."""
+class _UnsupportedError(pickle.UnpicklingError):
+    """What a sound file holds that is not read, and the remedy."""
 
 
 class _Member(File):
     """The bytes of one storage in an archive. All of them are compared with their CRC when the first is read."""
 
-    def __init__(self, location: FileLocation, start: int, info: zipfile.ZipInfo) -> None:
+    def __init__(self, location: FileLocation, info: zipfile.ZipInfo, head: Block) -> None:
+        """`head` has been read from the start of its local header."""
         super().__init__(location)
-        self.start = start
+        read = bytearray(host_memory(head.data))
+        skipped = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(read))
+        self.start = head.extent.start + skipped
         self.nbytes = info.file_size
         self.tensors: dict[tuple[Any, ...], StoredTensor] = {}  # so that a tie's names get one object
+        self._first_bytes = read[skipped : skipped + self.nbytes]
         self._crc = info.CRC
         self._needs_check = info.CRC != _NO_CRC
+
+    def view(self, start: int, end: int) -> memoryview:
+        """Each parameter's step count is a member, and must not cost a request."""
+        if self.start <= start and end <= self.start + len(self._first_bytes):
+            return memoryview(self._first_bytes)[start - self.start : end - self.start]
+        return super().view(start, end)
 
     def require_sound(self, start: int, content: memoryview) -> None:
         if not self._needs_check:
@@ -143,27 +141,33 @@ def read_archive(location: FileLocation, start: int = 0, length: int | None = No
         window = _Window(file, start, file.size - start if length is None else length)
         if window.read(2) != b"PK":
             raise ValueError("it is not the zip archive that torch.save has written since torch 1.6")
-        archive = zipfile.ZipFile(window)  # type: ignore[call-overload]
+        archive = zipfile.ZipFile(window)
         infos = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "byteorder" in infos and _read_member(archive, infos["byteorder"]) != b"little":
             raise ValueError("it was written on a big-endian machine")
-
-        @functools.cache
-        def find_member(key: str) -> _Member:
-            info = infos[f"data/{key}"]
-            if info.compress_type != zipfile.ZIP_STORED:
-                raise ValueError("it has been compressed since torch.save wrote it")
-            header = start + info.header_offset
-            skipped = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(header, _LOCAL_HEADER.size)))
-            return _Member(location, header + skipped, info)
+        members = _find_members(File(location, file), file.size, start, infos)
 
         def find_storage(saved_id: Any) -> _Storage:
             _, dtype, key, *_ = saved_id
-            return _Storage(find_member(key), dtype)
+            return _Storage(members[f"data/{key}"], dtype)
 
         unpickler = _Unpickler(io.BytesIO(_read_member(archive, infos["data.pkl"])))
         unpickler.persistent_load = find_storage  # type: ignore[method-assign,assignment]
         return unpickler.load()
+
+
+def _find_members(file: File, file_size: int, start: int, infos: Mapping[str, zipfile.ZipInfo]) -> dict[str, _Member]:
+    """Only a local header tells where the bytes begin. All are read together, so that neighbours share a request."""
+    heads = {}
+    for name, info in infos.items():
+        if name.startswith("data/"):
+            if info.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("it has been compressed since torch.save wrote it")
+            extent = Extent(file, start + info.header_offset, torch.uint8, strides=(1,))
+            data = torch.empty(min(_HEAD_BYTES, file_size - extent.start), dtype=torch.uint8, device="cpu")
+            heads[name] = Block(extent, torch.uint8, data)
+    fill_blocks(heads.values())
+    return {name: _Member(file.location, infos[name], head) for name, head in heads.items()}
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
@@ -184,25 +188,19 @@ def _unpickling(location: FileLocation) -> Iterator[StoredFile]:
     try:
         with contextlib.closing(location.storage.open(location.name)) as file:
             yield file
-    except _CallError as error:
-        raise CheckpointError(
-            f"{location.path} holds more than tensors and plain data: it would call {error}. So it is not opened. "
-            "If you trust it, load it with torch and save it again without that object."
-        ) from error
-    except _ViewError as error:
-        raise CheckpointError(
-            f"{location.path} holds a conjugated or negated view of a tensor. "
-            "Load it with torch, and save it again after resolve_conj() and resolve_neg()."
-        ) from error
+    except _UnsupportedError as error:
+        raise CheckpointError(f"{location.path} holds {error}") from error
+    except CheckpointError:
+        raise
     except Exception as error:  # a damaged pickle may raise anything
         raise damaged_file(location, error) from error
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-
     def find_class(self, module: str, name: str) -> Any:
+        if module == "torch":
+            with contextlib.suppress(KeyError):  # for any name but a storage's class, such as FloatStorage
+                return torch.serialization.StorageType(name).dtype
         title = f"{_OLD_MODULES.get(module, module)}.{name}"
         return _ALLOWED[title] if title in _ALLOWED else _stand_in_class(title)
 
@@ -215,7 +213,10 @@ def _stand_in_class(title: str) -> type[StandIn]:
 def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
     flags = dict(*rest[2:])  # they follow requires_grad and the hooks
     if any(flags.values()):
-        raise _ViewError
+        raise _UnsupportedError(
+            "a conjugated or negated view of a tensor. "
+            "Load it with torch, and save it again after resolve_conj() and resolve_neg()."
+        )
     member, dtype = storage
     shape, strides = tuple(shape), tuple(strides)
     extent = Extent(member, member.start + offset * dtype.itemsize, dtype, strides)
@@ -267,31 +268,17 @@ _ALLOWED: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
     "torch.storage.UntypedStorage": torch.uint8,
-    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_DTYPES.items()},
     **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},
 }
 
 
-class _Window(io.RawIOBase):
-    """A range of a stored file, as the file object that `zipfile` wants."""
+class _Window(AbstractBufferedFile):
+    """A range of a stored file, as the file object that `zipfile` wants. Its many short reads share a few requests."""
 
     def __init__(self, file: StoredFile, start: int, length: int) -> None:
         self._file = file
-        self._start = start
-        self._length = length
-        self._position = 0
+        self._offset = start
+        super().__init__(fs=None, path="", block_size=io.DEFAULT_BUFFER_SIZE, size=length)
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._length}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._length - self._position))
-        if count:
-            self._file.read_into(self._start + self._position, memoryview(buffer)[:count])
-        self._position += count
-        return count
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._file.read(self._offset + start, end - start)
