@@ -28,11 +28,9 @@ def match_keys(
     catalog: Catalog, checkpoint: Checkpoint, base_prefix: str = "", obsolete: Sequence[str] = ()
 ) -> KeyMatch:
     """`base_prefix` may be added or removed. Keys that match an `obsolete` pattern are passed over."""
-    saved_items: list[Entry | Buffer] = [*catalog.entries, *(one for one in catalog.buffers if one.persistent)]
-    canonical = {alias: item.name for item in saved_items for alias in item.aliases}
-    # A key for a buffer that is no longer persistent is not wanted, and is no surprise either.
-    unsaved = {alias: one.name for one in catalog.buffers if not one.persistent for alias in one.aliases}
-    known = unsaved | canonical
+    canonical = {alias: item.name for item in saved_items(catalog) for alias in item.aliases}
+    # This also knows a buffer that is no longer persistent. Its key is not wanted, and is no surprise either.
+    find_alias = alias_finder(catalog, base_prefix)
 
     keys = defaultdict(list)
     unexpected = []
@@ -40,7 +38,7 @@ def match_keys(
     for key in checkpoint.weights.specs:
         if key in in_values:
             continue
-        matches = [_find_alias(stored, known, base_prefix) for stored in checkpoint.ties.get(key, (key,))]
+        matches = map(find_alias, checkpoint.ties.get(key, (key,)))
         aliases = [alias for alias in matches if alias is not None]
         for name in dict.fromkeys(canonical[alias] for alias in aliases if alias in canonical):
             keys[name].append(key)
@@ -48,7 +46,7 @@ def match_keys(
             unexpected.append(key)
 
     left_out = _left_out_on_purpose(checkpoint)
-    wanted = [item.name for item in saved_items]
+    wanted = [item.name for item in saved_items(catalog)]
     left_out |= checkpoint.module_values.keys()  # a sparse buffer is among those
     missing = [name for name in wanted if name not in keys and name not in left_out]
     return KeyMatch({name: keys[name] for name in wanted if name in keys}, missing, unexpected)
@@ -56,9 +54,16 @@ def match_keys(
 
 def alias_finder(catalog: Catalog, base_prefix: str) -> Callable[[str], str | None]:
     """A function that gives the model's name for a key, if it has one."""
-    items: list[Entry | Buffer] = [*catalog.entries, *catalog.buffers]
-    canonical = {alias: item.name for item in items for alias in item.aliases}
+    canonical = {alias: item.name for item in all_items(catalog) for alias in item.aliases}
     return lambda key: _find_alias(key, canonical, base_prefix)
+
+
+def all_items(catalog: Catalog) -> list[Entry | Buffer]:
+    return [*catalog.entries, *catalog.buffers]
+
+
+def saved_items(catalog: Catalog) -> list[Entry | Buffer]:
+    return [*catalog.entries, *(buffer for buffer in catalog.buffers if buffer.persistent)]
 
 
 def _left_out_on_purpose(checkpoint: Checkpoint) -> set[str]:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from distgroups.backends import LiveModel
 from distgroups.backends.libraries.transformers_internals import Conversions, KeyTarget
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import bullets, by_reason
-from distgroups.catalog import Buffer, Catalog, Entry
+from distgroups.catalog import Catalog
 from distgroups.checkpoint.format.tensor_files import Specs, TensorSpec
-from distgroups.checkpoint.huggingface.keys import alias_finder
+from distgroups.checkpoint.huggingface.keys import alias_finder, all_items
 from distgroups.checkpoint.stored.source import Source
 from distgroups.sharding.pieces import Shape
 from distgroups.sharding.tiles import Tiling, invert
@@ -33,18 +33,20 @@ def plan_reading(catalog: Catalog, live: LiveModel, stored: Source, base_prefix:
         return {}
     shapes = {key: spec.shape for key, spec in stored.specs.items()}
     find_alias = alias_finder(catalog, base_prefix)
-    targets = {}
+    targets_by_name: dict[str, dict[str, KeyTarget]] = defaultdict(dict)
     for key, target in conversions.targets(shapes).items():
         alias = find_alias(target.name)
-        is_changed = target.converter is not None or alias != find_alias(key)
-        if alias is not None and is_changed:
-            targets[key] = target._replace(name=alias)
-    if _is_state_dict(targets, stored, catalog, conversions, find_alias):
+        if alias is not None and (target.converter is not None or alias != find_alias(key)):
+            targets_by_name[alias][key] = target._replace(name=alias)
+    if not targets_by_name:
+        return {}
+    own_shapes = shapes_by_alias(catalog)
+    own_names = {key: find_alias(key) for targets in targets_by_name.values() for key in targets}
+    fit_as_they_are = all(name is not None and own_shapes[name] == shapes[key] for key, name in own_names.items())
+    # They may fit both ways, as a square matrix that is stored transposed does. Then the other keys decide.
+    if fit_as_they_are and (stored.is_in_memory or set(conversions.original_keys(shapes).values()) != set(shapes)):
         return {}
 
-    targets_by_name: dict[str, dict[str, KeyTarget]] = defaultdict(dict)
-    for key, target in targets.items():
-        targets_by_name[target.name][key] = target
     tilings = {}
     refused = []
     for name, its_targets in targets_by_name.items():
@@ -61,23 +63,6 @@ def plan_reading(catalog: Catalog, live: LiveModel, stored: Source, base_prefix:
     return tilings
 
 
-def _is_state_dict(
-    targets: Mapping[str, KeyTarget],
-    stored: Source,
-    catalog: Catalog,
-    conversions: Conversions,
-    find_alias: Callable[[str], str | None],
-) -> bool:
-    """Whether the tensors are the model's own already, although the tables have something to say about them."""
-    shapes = shapes_by_alias(catalog)
-    if any(shapes.get(find_alias(key) or "") != stored.specs[key].shape for key in targets):
-        return False
-    if not targets or stored.is_in_memory:
-        return True
-    # They fit both ways, as a square matrix that is stored transposed does. The other keys decide.
-    return set(conversions.original_keys(stored.specs).values()) != set(stored.specs)
-
-
 def has_converted(names: Sequence[str], live: LiveModel) -> bool:
     """Whether the original format has any of these names under another key."""
     conversions = Conversions.of(live)
@@ -92,7 +77,7 @@ def plan_writing(catalog: Catalog, live: LiveModel, weights: Specs) -> StoredWei
             f"original_format=True is for models of transformers 5 or later, and this is a {live.root.cls.__name__}. "
             "Leave it out."
         )
-    kept_aliases = {item.name: conversions.kept_alias(item.aliases) for item in _items(catalog)}
+    kept_aliases = {item.name: conversions.kept_alias(item.aliases) for item in all_items(catalog)}
     names = {kept_aliases.get(name, name): name for name in weights}  # by the alias that is stored
     shapes: dict[str, Shape] = {alias: weights[name].shape for alias, name in names.items()}
     try:
@@ -115,11 +100,7 @@ def plan_writing(catalog: Catalog, live: LiveModel, weights: Specs) -> StoredWei
 
 
 def shapes_by_alias(catalog: Catalog) -> dict[str, Shape]:
-    return {alias: item.shape for item in _items(catalog) for alias in item.aliases}
-
-
-def _items(catalog: Catalog) -> list[Entry | Buffer]:
-    return [*catalog.entries, *catalog.buffers]
+    return {alias: item.shape for item in all_items(catalog) for alias in item.aliases}
 
 
 def _cannot_write(name: str, reason: str) -> CheckpointError:

@@ -12,8 +12,9 @@ from distgroups.backends import LiveModel
 from distgroups.backends.libraries import peft_internals
 from distgroups.base.errors import CheckpointError, warn
 from distgroups.base.text import name_list
-from distgroups.catalog import Buffer, Catalog, Entry
+from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import names
+from distgroups.checkpoint.huggingface.keys import saved_items
 from distgroups.checkpoint.split.agreement import WholeState
 from distgroups.checkpoint.state.inventory import require_storable
 from distgroups.checkpoint.state.job import State, Weight
@@ -95,14 +96,13 @@ def as_active_adapter(checkpoint: Checkpoint, catalog: Catalog, live: LiveModel)
             f"{checkpoint.title} adapts a MultiheadAttention and is from before PEFT 0.22, so its values need scaling. "
             "Load it with PEFT before wrapping."
         )
-    return _renamed(
-        checkpoint, catalog, keys, [name for name, ref in live.parameters.items() if ref.tensor.requires_grad]
-    )
+    trainable = [name for name, ref in live.parameters.items() if ref.tensor.requires_grad]
+    return _renamed(checkpoint, catalog, keys, trainable)
 
 
 def as_cataloged_adapter(checkpoint: Checkpoint, catalog: Catalog) -> Checkpoint:
     """As `as_active_adapter`, with no model to ask. Of several adapters, the trainable one is meant."""
-    aliases = {alias for item in _saved_items(catalog) for alias in item.aliases}
+    aliases = {alias for item in saved_items(catalog) for alias in item.aliases}
     trainable = {alias for entry in catalog if entry.trainable for alias in entry.aliases}
     candidates = defaultdict(list)
     for alias in sorted(aliases):
@@ -139,7 +139,7 @@ def _renamed(checkpoint: Checkpoint, catalog: Catalog, keys: Mapping[str, str], 
         weights=checkpoint.weights.retiled(renaming_tilings(checkpoint, keys)),
         is_adapter=True,
         adapter_config=checkpoint.adapter_config,
-        left_out=frozenset(item.name for item in _saved_items(catalog) if wanted.isdisjoint(item.aliases)),
+        left_out=frozenset(item.name for item in saved_items(catalog) if wanted.isdisjoint(item.aliases)),
     )
 
 
@@ -161,7 +161,3 @@ def require_same_scaling(checkpoint: Checkpoint, live: LiveModel) -> None:
             "Build the model with the saved settings. To change the scale on purpose, call set_scale on its layers "
             "after the load. Nothing was loaded."
         )
-
-
-def _saved_items(catalog: Catalog) -> list[Entry | Buffer]:
-    return [*catalog.entries, *(buffer for buffer in catalog.buffers if buffer.persistent)]

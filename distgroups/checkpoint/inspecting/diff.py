@@ -12,7 +12,7 @@ import torch
 from distgroups.checkpoint.huggingface.pretrained import as_other_has_it
 from distgroups.checkpoint.inspecting.untold_ties import BLOCK_ELEMENTS, UntoldTie, untold_ties
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
-from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Region, as_bytes, dtype_name
 
 
@@ -22,19 +22,6 @@ class Difference(NamedTuple):
     largest: float | None = None  # of the absolute differences in value
     relative: float | None = None  # the norm of the difference, over that of the first
     is_tolerated: bool = False  # it is worth saying, and the checkpoints count as the same
-
-
-class _Change(NamedTuple):
-    largest: float
-    relative: float
-
-
-class _Stored(NamedTuple):
-    source: Source
-    key: str
-
-    def read(self, block: Region) -> torch.Tensor:
-        return self.source.read(self.key, block)
 
 
 def compare(first: Checkpoint, second: Checkpoint, tolerance: float | None = None) -> Iterator[Difference]:
@@ -57,7 +44,7 @@ def compare(first: Checkpoint, second: Checkpoint, tolerance: float | None = Non
         second_key = second_keys.get(name)
         if second_key is not None and (first_key, second_key) not in compared:
             compared.add((first_key, second_key))
-            stored = _Stored(first.weights, first_key), _Stored(second.weights, second_key)
+            stored = first.weights.tensors[first_key], second.weights.tensors[second_key]
             yield from _compare_tensors(name, *stored, tolerance)
 
 
@@ -98,26 +85,27 @@ def _value_differences(first: Checkpoint, second: Checkpoint) -> Iterator[Differ
                 yield Difference(key, "extra state differs")
 
 
-def _compare_tensors(name: str, first: _Stored, second: _Stored, tolerance: float | None) -> Iterator[Difference]:
-    first_spec = first.source.specs[first.key]
-    second_spec = second.source.specs[second.key]
-    if first_spec.shape != second_spec.shape:
-        yield Difference(name, f"shape {first_spec.shape} against {second_spec.shape}")
+def _compare_tensors(
+    name: str, first: StoredTensor, second: StoredTensor, tolerance: float | None
+) -> Iterator[Difference]:
+    shape, dtype = first.spec
+    if shape != second.spec.shape:
+        yield Difference(name, f"shape {shape} against {second.spec.shape}")
         return
-    if first_spec.dtype != second_spec.dtype:
-        yield Difference(name, f"dtype {dtype_name(first_spec.dtype)} against {dtype_name(second_spec.dtype)}")
+    if dtype != second.spec.dtype:
+        yield Difference(name, f"dtype {dtype_name(dtype)} against {dtype_name(second.spec.dtype)}")
     change = _change(first, second)
     if change is not None:
-        are_fractions = first_spec.dtype.is_floating_point or first_spec.dtype.is_complex
-        is_tolerated = tolerance is not None and are_fractions and change.relative <= tolerance
-        yield Difference(name, "values differ", change.largest, change.relative, is_tolerated)
+        largest, relative = change
+        is_tolerated = tolerance is not None and (dtype.is_floating_point or dtype.is_complex) and relative <= tolerance
+        yield Difference(name, "values differ", largest, relative, is_tolerated)
 
 
-def _change(first: _Stored, second: _Stored) -> _Change | None:
-    """None if the values are the same: bit for bit, where the dtypes agree."""
+def _change(first: StoredTensor, second: StoredTensor) -> tuple[float, float] | None:
+    """The largest and the relative difference. None if the values are the same: bit for bit, where the dtypes agree."""
     same_blocks = []
     largest, distances, sizes = [], [], []
-    for block in Region.whole([first.source.specs[first.key].numel]).blocks(BLOCK_ELEMENTS):
+    for block in Region.whole([first.spec.numel]).blocks(BLOCK_ELEMENTS):
         values = first.read(block)
         differences = _differences(values, second.read(block))
         if differences is None:
@@ -131,7 +119,7 @@ def _change(first: _Stored, second: _Stored) -> _Change | None:
     distance = math.hypot(*distances)
     size = math.hypot(*sizes, *(_finite_norm(first.read(block)) for block in same_blocks))
     relative = distance / size if size else math.inf if distance else 0.0
-    return _Change(float(torch.stack(largest).max()), relative)  # unlike Python's max, torch's keeps a NaN
+    return float(torch.stack(largest).max()), relative  # unlike Python's max, torch's keeps a NaN
 
 
 def _differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ import torch
 from distgroups.base.text import template
 from distgroups.catalog import vocabulary
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
-from distgroups.checkpoint.stored.source import Source
+from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Region, as_bytes
 
 BLOCK_ELEMENTS = 1 << 21
@@ -28,13 +28,13 @@ def untold_ties(checkpoint: Checkpoint, other: Checkpoint) -> Iterator[UntoldTie
     """Only outside of numbered layers: there, equal tensors are copies or fresh ones far more often than ties."""
     if checkpoint.manifest is not None and checkpoint.manifest.converted_from is None:
         return
-    own, others = checkpoint.weights.specs, other.weights.specs
+    own, others = checkpoint.weights.specs, other.weights.tensors
     unnumbered = [key for key in own if template(key) == key]
     for name in others:
         if name in own or template(name) != name:
             continue
-        alike = [key for key in unnumbered if own[key].shape == others[name].shape]
-        twin = next((key for key in alike if key in others and _are_twins(other.weights, name, key)), None)
+        alike = [key for key in unnumbered if own[key].shape == others[name].spec.shape]
+        twin = next((key for key in alike if key in others and _are_twins(others[name], others[key])), None)
         usual = [key for key in alike if _are_head_and_embedding(name, key) or _are_head_and_embedding(key, name)]
         if twin is not None:
             yield UntoldTie(name, twin, is_apart_in_other=False)
@@ -42,12 +42,12 @@ def untold_ties(checkpoint: Checkpoint, other: Checkpoint) -> Iterator[UntoldTie
             yield UntoldTie(name, usual[0], is_apart_in_other=usual[0] in others)
 
 
-def _are_twins(weights: Source, first: str, second: str) -> bool:
+def _are_twins(first: StoredTensor, second: StoredTensor) -> bool:
     """Whether they are the same bit for bit. Two that hold one number throughout, as fresh norms do, are not."""
     is_varied = False
-    for block in Region.whole([weights.specs[first].numel]).blocks(BLOCK_ELEMENTS):
-        values = weights.read(first, block)
-        if not torch.equal(as_bytes(values), as_bytes(weights.read(second, block))):
+    for block in Region.whole([first.spec.numel]).blocks(BLOCK_ELEMENTS):
+        values = first.read(block)
+        if not torch.equal(as_bytes(values), as_bytes(second.read(block))):
             return False
         elements = as_bytes(values).view(values.numel(), -1)
         is_varied = is_varied or bool((elements != elements[0]).any())
