@@ -12,12 +12,7 @@ from distgroups.base.text import name_list
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.foreign import deepspeed, frameworks
 from distgroups.checkpoint.foreign.contents import expecting
-from distgroups.checkpoint.foreign.frameworks import (
-    BESIDE,
-    OPTIMIZER_FILE,
-    Survey,
-    placeholder_files,
-)
+from distgroups.checkpoint.foreign.frameworks import BESIDE, OPTIMIZER_FILE, deepspeed_tag, placeholder_files
 from distgroups.checkpoint.foreign.pickles import StandIn, read_archive
 from distgroups.checkpoint.foreign.positions import NameGroups
 from distgroups.checkpoint.foreign.torch_optimizers import own_names
@@ -53,16 +48,16 @@ def format_of(folder: Path) -> Format:
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint at {folder}.")
     storage = storage_at(folder)
-    found = Survey.of(storage)
-    if found.tag is not None:
+    if deepspeed_tag(storage) is not None:
         return Format.DEEPSPEED
     for name, saved_as in _FSDP_OPTIMIZERS.items():
-        if name in found.optimizers.values():
+        if (folder / name).exists():
             return saved_as
     ours = frameworks.our_save_in(storage)
-    if ours is not None and read_manifest(ours, current_save_id(ours) or "").optimizer is not None:
+    save_id = None if ours is None else current_save_id(ours)
+    if ours is not None and save_id is not None and read_manifest(ours, save_id).optimizer is not None:
         return Format.BY_NAME
-    return Format.PLAIN if OPTIMIZER_FILE in found.optimizers.values() else Format.NO_STATE
+    return Format.PLAIN if (folder / OPTIMIZER_FILE).exists() else Format.NO_STATE
 
 
 def remove_trainers_save(folder: Path) -> None:
@@ -113,7 +108,7 @@ def read_groups(folder: Path, catalog: Catalog, trainers_groups: NameGroups) -> 
 def read_deepspeed_groups(folder: Path) -> NameGroups | None:
     """The names in each group of a ZeRO checkpoint. None if it does not list them, or cannot be read safely."""
     try:
-        tag = Survey.of(storage_at(folder)).tag
+        tag = deepspeed_tag(storage_at(folder))
         return None if tag is None else deepspeed.read_group_names(tag)
     except CheckpointError:
         return None

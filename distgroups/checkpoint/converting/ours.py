@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from distgroups.base.errors import CheckpointError
-from distgroups.base.text import listing
 from distgroups.checkpoint.foreign import frameworks
-from distgroups.checkpoint.foreign.contents import Request
+from distgroups.checkpoint.foreign.contents import Request, quoted
 from distgroups.checkpoint.format.names import CONFIG_FILES
 from distgroups.checkpoint.state.objects import title_of
 from distgroups.checkpoint.storage.interface import Storage, explained
@@ -30,18 +29,16 @@ def open_ours(folder: Storage, request: Request, open_files: contextlib.ExitStac
             return None
         request.refuse_key(folder.path())
         checkpoint = open_files.enter_context(Checkpoint.open(save.path(), request.with_optimizer))
-        others = frameworks.other_files(folder)
-    return _as_requested(replace(checkpoint, side_files=others.copied, unread=others.left_out), request)
+        return _as_requested(frameworks.with_other_files(checkpoint, folder), request)
 
 
 def _open_step(step: StepFolder, request: Request, open_files: contextlib.ExitStack) -> Checkpoint:
     files = open_files.enter_context(RankFiles(step))
     run = files.manifest
     if request.key is not None and request.key not in run.other_models:
-        others = listing([repr(name) for name in run.other_models]) or "none"
         raise CheckpointError(
-            f"{files.title} has no model {request.key!r}. Those that were in state= are: {others}. "
-            "Leave out --key for the model that was trained."
+            f"{files.title} has no model {request.key!r}. Those that were in state= are: "
+            f"{quoted(run.other_models) or 'none'}. Leave out --key for the model that was trained."
         )
     chosen = run.model if request.key is None else run.other_models[request.key]
     is_like_trained = chosen.digests.keys() == run.model.digests.keys()  # which is the model that the configs describe

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Mapping
 
 from distgroups.base.errors import warn
 from distgroups.base.text import name_list
@@ -11,19 +12,19 @@ from distgroups.checkpoint.format.names import CONFIG_FILES, staged_file
 from distgroups.checkpoint.saving.file_writer import FileWriter
 from distgroups.checkpoint.saving.files import FilePlan, pack_files
 from distgroups.checkpoint.saving.staging import failing_untouched, staged_save
-from distgroups.checkpoint.split.totals import Total
+from distgroups.checkpoint.split.totals import Summand, Total, add_up, scan_pieces
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.storage.progress import Progress
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
-from distgroups.checkpoint.stored.digests import digest_of, require_digests
-from distgroups.checkpoint.stored.files import reading
+from distgroups.checkpoint.stored.digests import require_digests
+from distgroups.checkpoint.stored.files import File, reading
 from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.streaming import stream
 from distgroups.checkpoint.stored.tensors import BLOCK_BYTES, StoredTensor
 from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.checksum import LATEST, Scan, scan
-from distgroups.sharding.pieces import Piece, Region
+from distgroups.sharding.checksum import LATEST
+from distgroups.sharding.pieces import Region
 
 
 def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None:
@@ -31,8 +32,7 @@ def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None
     manifest = checkpoint.manifest
     assert manifest is not None
     side_files = dict(checkpoint.side_files)
-    if TRAINER_STATE in side_files and manifest.optimizer is not None:
-        side_files |= placeholder_files()
+    placeholders = placeholder_files() if TRAINER_STATE in side_files and manifest.optimizer is not None else {}
     configs = {name: _text_of(side_files.pop(name)) for name in CONFIG_FILES if name in side_files}
     weights, state = checkpoint.weights, checkpoint.optimizer_state or Source("", {})
     plan = FilePlan(
@@ -56,50 +56,31 @@ def write(checkpoint: Checkpoint, storage: Storage, max_file_bytes: int) -> None
             warn(f"{name_list(nan_keys)} hold NaN, and are converted as they are.")
         for name, source in side_files.items():
             _copy_file(source, storage, staged_file(staged.save_id, name))
-        staged.commit(manifest, totals, side_files=list(side_files))
+        for name, content in placeholders.items():
+            storage.write_bytes(staged_file(staged.save_id, name), content)
+        staged.commit(manifest, totals, side_files=[*side_files, *placeholders])
 
 
 def _write_tensors(tensors: Mapping[str, StoredTensor], writer: FileWriter) -> dict[str, Total]:
+    """Each block counts towards its tensor's digest as a rank's piece does in a save."""
     keys = list(tensors)
-    owners = []  # for each block, the key of its tensor
-
-    def written() -> Iterator[Piece]:
-        for number, block in stream((tensor, Region.whole(tensor.spec.shape)) for tensor in tensors.values()):
-            owners.append(keys[number])
-            writer.write(block.data)
-            yield block
-
-    scans: dict[str, list[Scan]] = {key: [] for key in keys}
-    for found, key in zip(scan(written()), owners, strict=True):
-        scans[key].append(found)
-    return {
-        key: Total(
-            digest_of(sum(one.checksum for one in found), tensors[key].spec, LATEST),
-            has_nan=any(one.has_nan for one in found),
-            has_inf=any(one.has_inf for one in found),
-        )
-        for key, found in scans.items()
-    }
+    sums = dict.fromkeys(keys, Summand(numel=0, checksum=0))
+    for number, block in stream((tensor, Region.whole(tensor.spec.shape)) for tensor in tensors.values()):
+        writer.write(block.data)
+        key = keys[number]
+        sums[key] = Summand(*map(operator.add, sums[key], scan_pieces({key: block})[key]))
+    return add_up({key: tensor.spec for key, tensor in tensors.items()}, sums, LATEST, sum_over_ranks=list)
 
 
-def _text_of(source: FileLocation | bytes) -> str:
-    if isinstance(source, bytes):
-        return source.decode(errors="replace")
+def _text_of(source: FileLocation) -> str:
     with reading(source) as file:
         return file.read_whole().decode(errors="replace")
 
 
-def _blocks_of(source: FileLocation | bytes) -> Iterator[bytes]:
-    if isinstance(source, bytes):
-        yield source
-        return
-    with reading(source) as file:
-        for start in range(0, file.size, BLOCK_BYTES):
-            yield file.read(start, min(BLOCK_BYTES, file.size - start))
-
-
-def _copy_file(source: FileLocation | bytes, storage: Storage, name: str) -> None:
+def _copy_file(source: FileLocation, storage: Storage, name: str) -> None:
     """A callback may have put anything into Trainer's folder, such as a second model."""
-    with storage.create(name) as file:
-        for block in _blocks_of(source):
-            file.write(block)
+    with reading(source) as file:
+        size = file.size
+    with storage.create(name, size) as copy:
+        for start in range(0, size, BLOCK_BYTES):
+            copy.write(File(source).view(start, min(start + BLOCK_BYTES, size)))

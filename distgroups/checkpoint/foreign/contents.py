@@ -14,7 +14,6 @@ from distgroups.base.errors import CheckpointError, DistgroupsError
 from distgroups.base.text import listing
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import values
-from distgroups.checkpoint.storage.locations import FileLocation
 from distgroups.checkpoint.stored.tensors import StoredTensor
 
 ENGINE_COUNTERS = "deepspeed"  # the key in a save's `extra` of DeepSpeed's step counts and loss scale
@@ -48,7 +47,7 @@ class Member(NamedTuple):
 
 
 class Group(NamedTuple):
-    options: dict[str, Any]  # as the file has them
+    options: Mapping[str, Any]  # the group as the file has it
     members: dict[str, Member]
 
 
@@ -60,7 +59,6 @@ class Contents:
     scheduler_steps: list[int] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
-    files: dict[str, FileLocation] = field(default_factory=dict)  # to be copied as they are
     lacks_frozen: bool = False  # whether it says that frozen parameters were left out
 
     def add_scheduler(self, title: str, state: Any) -> None:

@@ -47,7 +47,7 @@ def _chunked(key: str, spec: TensorSpec, chunks: Mapping[Region, _Item]) -> Stor
     return StoredTensor(spec, Cut(regions), locate)
 
 
-def read_tree(folder: Storage) -> dict[str, Any]:
+def read_tree(folder: Storage) -> Any:
     """Tensors stay in their files. Every other value is read."""
     values: dict[str, Any] = {}
     paths: dict[str, Sequence[Any]] = {}
@@ -72,7 +72,7 @@ def read_tree(folder: Storage) -> dict[str, Any]:
         for key, spec in specs.items():
             _require_whole(key, spec.shape, list(chunks[key]), folder)
             values[key] = _chunked(key, spec, chunks[key])
-        return _nest(values, paths)
+        return _nest({tuple(paths.get(key, [key])): value for key, value in values.items()})
 
 
 def _dtype_in(properties: Any) -> Any:
@@ -99,28 +99,18 @@ def _items(
 
 
 def _require_whole(key: str, shape: Shape, regions: Sequence[Region], folder: Storage) -> None:
-    ends = [zip(region.offsets, region.sizes, shape, strict=True) for region in regions]
-    are_inside = all(offset + size <= limit for dims in ends for offset, size, limit in dims)
+    are_inside = all(map(Region.whole(shape).contains, regions))
     if not are_inside or sum(region.numel for region in regions) != math.prod(shape):
         raise CheckpointError(f"The chunks of {key} in {folder.path()} do not make one tensor. Were all ranks' copied?")
 
 
-def _nest(values: Mapping[str, Any], paths: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    tree: dict[Any, Any] = {}
-    for key, value in values.items():
-        *branches, leaf = paths.get(key, (key,))
-        node = tree
-        for branch in branches:
-            node = node.setdefault(branch, {})
-        node[leaf] = value
-    return _with_lists(tree, {path[:end] for path in paths.values() for end in range(len(path))}, ())
-
-
-def _with_lists(node: Any, branches: set[Sequence[Any]], path: tuple[Any, ...]) -> Any:
+def _nest(by_path: Mapping[tuple[Any, ...], Any]) -> Any:
     """In a path, a number is a place in a list. Any key of a dict has been turned into text."""
-    if path and path not in branches:
-        return node
-    children = {key: _with_lists(child, branches, (*path, key)) for key, child in node.items()}
-    if path and all(isinstance(key, int) for key in children):
-        return [children[place] for place in sorted(children)]
-    return children
+    if list(by_path) == [()]:
+        return by_path[()]
+    branches: dict[Any, dict[tuple[Any, ...], Any]] = defaultdict(dict)
+    for path, value in by_path.items():
+        branches[path[0]][path[1:]] = value
+    if all(isinstance(key, int) for key in branches):
+        return [_nest(branches[place]) for place in sorted(branches)]
+    return {key: _nest(branch) for key, branch in branches.items()}

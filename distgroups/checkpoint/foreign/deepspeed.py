@@ -13,7 +13,6 @@ from distgroups.checkpoint.foreign.contents import (
     ENGINE_COUNTERS,
     Contents,
     Group,
-    Request,
     expecting,
     storable,
     without_wrappers,
@@ -21,7 +20,7 @@ from distgroups.checkpoint.foreign.contents import (
 from distgroups.checkpoint.foreign.deepspeed_experts import Experts
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.foreign.positions import Positions, StoredGroup
-from distgroups.checkpoint.foreign.torch_optimizers import members_states, options_of, own_names, read_groups
+from distgroups.checkpoint.foreign.torch_optimizers import members_states, own_names, read_groups
 from distgroups.checkpoint.foreign.zero_partitions import Partition
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
@@ -41,9 +40,9 @@ _ENGINES_KEYS = re.compile(
 )
 
 
-def read_contents(folder: Storage, request: Request, positions: Positions) -> Contents:
+def read_contents(folder: Storage, positions: Positions) -> Contents:
     with expecting("a DeepSpeed checkpoint", folder.path()):
-        return _Reader(folder, request, positions).read()
+        return _Reader(folder, positions).read()
 
 
 def read_group_names(folder: Storage) -> list[list[str]] | None:
@@ -55,11 +54,11 @@ def read_group_names(folder: Storage) -> list[list[str]] | None:
 
 
 class _Reader:
-    def __init__(self, folder: Storage, request: Request, positions: Positions) -> None:
+    def __init__(self, folder: Storage, positions: Positions) -> None:
         self._folder = folder
         self._title = folder.path()
         self._files = list(folder.list_files())
-        self._request = request
+        self._with_optimizer = positions.request.with_optimizer
         self._positions = positions
         self._loss_scale: dict[str, Any] = {}
 
@@ -78,7 +77,7 @@ class _Reader:
             contents.weights.update(read_archive(FileLocation(self._folder, name)))
 
         is_partitioned = any(name.startswith("zero_pp_rank") for name in filter(MODEL_FILE.fullmatch, self._files))
-        if self._request.with_optimizer or is_partitioned or is_pipeline:
+        if self._with_optimizer or is_partitioned or is_pipeline:
             experts = Experts(contents.weights, first.get("ds_config", {}))
             for number, model in enumerate(models):
                 contents.groups += self._read_groups(model, number, experts, contents.weights, is_pipeline)
@@ -86,7 +85,7 @@ class _Reader:
             self._fill_placeholders(contents, first)
         if is_pipeline:
             deepspeed_pipelines.name_tied_layers(contents, self._title)
-        if not self._request.with_optimizer:
+        if not self._with_optimizer:
             contents.groups = []
 
         if first.get("lr_scheduler") is not None:
@@ -130,14 +129,14 @@ class _Reader:
         if optimizers[0] is None:
             return []
         if "base_optimizer_state" in optimizers[0]:  # as a pipeline in bf16 has it
-            if not self._request.with_optimizer:
+            if not self._with_optimizer:
                 return []
             raise CheckpointError(
                 "At stage 0 in bf16, DeepSpeed has put only the first rank's share of each optimizer into "
                 f"{self._title}. Pass --no-optimizer."
             )
         if own_names(optimizers[0].get("optimizer_state_dict", optimizers[0])["param_groups"]) is None:
-            if not self._request.with_optimizer:
+            if not self._with_optimizer:
                 return []
             if is_pipeline or len(optimizers) > 1:
                 raise CheckpointError(
@@ -156,7 +155,7 @@ class _Reader:
         shapes = model["param_shapes"]
         if "fp32_flat_groups" in saved[0]:
             saved = saved[: saved[0]["partition_count"]]
-            if not self._request.with_optimizer:
+            if not self._with_optimizer:
                 return zero_partitions.stage3_masters(saved, shapes, self._title)
             return zero_partitions.stage3_groups(saved, shapes, self._title)
         groups = []
@@ -194,7 +193,7 @@ class _Reader:
             (state,) = members_states(inner, param_group)
             its_shapes = {name: by_name[without_wrappers(name)].spec.shape for name in its_names}
             members = zero_partitions.members_in_a_row([Partition(flat, state)], its_shapes, self._title)
-            groups.append(Group(options_of(param_group), members))
+            groups.append(Group(param_group, members))
         return groups
 
     def _note_loss_scale(self, optimizer: Mapping[str, Any], scaler: Mapping[str, Any]) -> None:

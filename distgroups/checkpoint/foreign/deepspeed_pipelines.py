@@ -7,17 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from distgroups.base.errors import CheckpointError
 from distgroups.checkpoint.foreign.contents import Contents, Member
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.storage.interface import Storage
 from distgroups.checkpoint.storage.locations import FileLocation
-from distgroups.checkpoint.stored.streaming import stream
+from distgroups.checkpoint.stored.digests import stored_digests
+from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.checksum import LATEST
-from distgroups.sharding.pieces import Region
 
 _LAYER_FILE = re.compile(r"layer_(?P<layer>\d+)(-model_(?P<slice>\d+))?-model_states\.pt")
 _TIED = re.compile(r"(?P<module>tied_modules\.[^.]+)\.(?P<rest>.+)")
@@ -54,7 +52,7 @@ def name_tied_layers(contents: Contents, title: str) -> None:
     for module, its_members in tied.items():
         copies = [layer for layer, state in unclaimed.items() if _fits(state, its_members)]
         first_key = next(iter(its_members))
-        if len({_checksum(unclaimed[layer][first_key]) for layer in copies}) > 1:
+        if _differ({layer: unclaimed[layer][first_key] for layer in copies}):
             raise CheckpointError(
                 f"In {title}, any of the layers {', '.join(copies)} could be {module}, and they differ. "
                 "Resume it once with DeepSpeed and call distgroups.save."
@@ -74,11 +72,11 @@ def _fits(state: Mapping[str, Any], members: Mapping[str, Member]) -> bool:
         moments = [value for value in member.state.values() if isinstance(value, StoredTensor) and value.spec.shape]
         if any(moment.spec.shape != weight.spec.shape for moment in moments[:1]):
             return False
-        if member.master is not None and _checksum(member.master, weight.spec.dtype) != _checksum(weight):
+        if member.master is not None and _differ({"master": member.master.to(weight.spec.dtype), "weight": weight}):
             return False
     return True
 
 
-def _checksum(tensor: StoredTensor, dtype: torch.dtype | None = None) -> int:
-    blocks = stream([(tensor.to(dtype or tensor.spec.dtype), Region.whole(tensor.spec.shape))])
-    return sum(LATEST.checksums(block for _, block in blocks)) % LATEST.modulus
+def _differ(tensors: Mapping[str, StoredTensor]) -> bool:
+    digests = stored_digests(Source("the tied layers", tensors), tensors, LATEST)
+    return len(set(digests.values())) > 1

@@ -8,7 +8,8 @@ import itertools
 import json
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,11 +18,11 @@ from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint.foreign import dcp, deepspeed
 from distgroups.checkpoint.foreign.contents import Contents, Request, choose_parts, expecting, quoted
+from distgroups.checkpoint.foreign.naming import name_contents
 from distgroups.checkpoint.foreign.pickles import read_archive
 from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import read_groups
 from distgroups.checkpoint.format import names
-from distgroups.checkpoint.format.names import CONFIG_FILES
 from distgroups.checkpoint.format.saved_folder import current_save_id
 from distgroups.checkpoint.huggingface import pretrained
 from distgroups.checkpoint.storage.interface import Storage
@@ -33,6 +34,7 @@ OPTIMIZER_FILE = "optimizer.pt"
 SCHEDULER_FILE = "scheduler.pt"
 TRAINER_STATE = "trainer_state.json"
 BESIDE = "distgroups"  # the subfolder for our save, where Trainer has to write the model itself
+SAFETENSORS = (".safetensors", ".safetensors.index.json")  # how the names end that `load` reads
 _LATEST = "latest"  # names DeepSpeed's newest tag
 # In order of preference. accelerate numbers all models but the first, and under DCP that one too.
 _WEIGHTS = (
@@ -61,83 +63,58 @@ _CONVERTED = re.compile(
 )
 
 
-class OtherFiles(NamedTuple):
-    copied: dict[str, FileLocation]
-    left_out: list[str]
-
-
-class Survey(NamedTuple):
-    """The names of what a folder holds, as far as accelerate or Trainer may have written it."""
-
-    tag: Storage | None  # DeepSpeed's save, which holds the model and the optimizer
-    models: dict[str, str]  # by `--key`
-    optimizers: dict[str, str]  # by `--optimizer-key`
-    schedulers: list[str]
-    is_trainers: bool
-
-    @classmethod
-    def of(cls, folder: Storage) -> Survey:
-        files = list(folder.list_files())
-        present = files + folder.list_folders()
-        return cls(
-            tag=_deepspeed_tag(folder),
-            models=next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), {}),
-            optimizers=_by_key(present, _OPTIMIZER),
-            schedulers=list(filter(_SCHEDULER.fullmatch, present)),
-            is_trainers=TRAINER_STATE in files,
-        )
-
-
 def our_save_in(folder: Storage) -> Storage | None:
     candidates = [folder.subfolder(BESIDE), folder] if folder.is_folder() else []
     return next((one for one in candidates if one.is_folder() and current_save_id(one) is not None), None)
 
 
-def read_contents(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Contents | None:
+def open_folder(folder: Storage, request: Request, open_files: contextlib.ExitStack) -> Checkpoint | None:
     """None if the folder has no model of theirs. `open_files` gets what must be closed afterwards."""
-    tag, models, optimizers, schedulers, is_trainers = Survey.of(folder)
+    title, present = folder.path(), [*folder.list_files(), *folder.list_folders()]
+    tag = deepspeed_tag(folder)
+    is_trainers = TRAINER_STATE in present
+    schedulers = list(filter(_SCHEDULER.fullmatch, present))
     positions = Positions(request, is_trainers, drops_empty_groups=tag is not None)
     if tag is not None:
-        request.refuse_key(folder.path())
-        contents = deepspeed.read_contents(tag, request, positions)
+        request.refuse_key(title)
+        contents = deepspeed.read_contents(tag, positions)
         if contents.scheduler_steps:
             schedulers = []
     else:
         _refuse_files_by_rank(folder)
-        if not models:
+        models = next(filter(None, (_by_key(present, pattern) for pattern in _WEIGHTS)), None)
+        if models is None:
             return None
+        optimizers = _by_key(present, _OPTIMIZER)
         key = _choose_model(folder, list(models), request.key)
         contents = Contents("Trainer" if is_trainers else "accelerate" if optimizers else "a model")
         contents.weights = _read_weights(folder, models.pop(key), request, open_files)
         contents.left_out += models.values()
         if request.with_optimizer:
             # accelerate counts models, optimizers and schedulers apart, so equal numbers do not make a pair.
-            rivals = list(models.values())
-            chosen = choose_parts(list(optimizers), schedulers, rivals, request.optimizer_keys, folder.path())
+            chosen = choose_parts(list(optimizers), schedulers, list(models.values()), request.optimizer_keys, title)
             parts = optimizers | {name: name for name in schedulers}
             contents.left_out += [name for part, name in parts.items() if part not in chosen]
             schedulers = [name for name in schedulers if name in chosen]
-            with expecting("a torch optimizer", folder.path()):
+            with expecting("a torch optimizer", title):
                 states = [_read_state(folder, optimizers[part], "optimizer") for part in optimizers if part in chosen]
-                contents.groups = read_groups(states, positions, folder.path())
+                contents.groups = read_groups(states, positions, title)
     for name in schedulers if request.with_optimizer else ():
         contents.add_scheduler(name, read_archive(FileLocation(folder, name)))
-    others = other_files(folder, tag)
-    contents.files = others.copied
-    contents.left_out += others.left_out
     if is_trainers:
-        contents.add_extra({"step": _trainers_step(folder)})
-    return contents
+        with expecting("Trainer's state", folder.path(TRAINER_STATE)):
+            contents.add_extra({"step": _read_json(folder, TRAINER_STATE)["global_step"]})
+    return with_other_files(name_contents(contents, request, title), folder, tag)
 
 
-def _deepspeed_tag(folder: Storage) -> Storage | None:
+def deepspeed_tag(folder: Storage) -> Storage | None:
     """The folder of the save that DeepSpeed would load from this one."""
     if _is_tag(folder):
         return folder
     engines = [name for name in folder.list_folders() if _ENGINE.fullmatch(name)]
     if len(engines) > 1:  # `latest` then names only the last that was saved
         raise CheckpointError(f"{folder.path()} has the models {quoted(engines)}. Pass one's folder.")
-    if folder.exists(_LATEST) and _LATEST in folder.list_files():
+    if _LATEST in folder.list_files():
         location = FileLocation(folder, _LATEST)
         with reading(location) as file:
             name = file.read_whole().decode().strip()
@@ -192,13 +169,13 @@ def _refuse_files_by_rank(folder: Storage) -> None:
 
 
 def _read_state(folder: Storage, name: str, key_in_dcp: str) -> Any:
-    if "." in name:
+    if name.endswith((".bin", ".pt")):
         return read_archive(FileLocation(folder, name))
     return dcp.read_tree(folder.subfolder(name))[key_in_dcp]
 
 
 def _read_weights(folder: Storage, name: str, request: Request, open_files: contextlib.ExitStack) -> dict[str, Any]:
-    if ".safetensors" in name:
+    if name.endswith(SAFETENSORS):
         checkpoint = open_files.enter_context(Checkpoint.open(folder.path(name)))
         # `save_pretrained` may have renamed or cut up what the optimizer stepped.
         if request.model is not None and request.catalog is not None:
@@ -207,28 +184,25 @@ def _read_weights(folder: Storage, name: str, request: Request, open_files: cont
     with expecting("a state dict", folder.path(name)):
         if not name.endswith(".json"):
             return dict(_read_state(folder, name, "model"))
-        with reading(FileLocation(folder, name)) as file:
-            shards = dict.fromkeys(json.loads(file.read_whole())["weight_map"].values())
+        shards = dict.fromkeys(_read_json(folder, name)["weight_map"].values())
         return {key: one for shard in shards for key, one in read_archive(file_inside(folder, shard)).items()}
 
 
-def other_files(folder: Storage, tag: Storage | None = None) -> OtherFiles:
+def _read_json(folder: Storage, name: str) -> Any:
+    with reading(FileLocation(folder, name)) as file:
+        return json.loads(file.read_whole())
+
+
+def with_other_files(checkpoint: Checkpoint, folder: Storage, tag: Storage | None = None) -> Checkpoint:
     """With its other files, Trainer can resume from the converted folder. `tag` is DeepSpeed's, which was read."""
     files = folder.list_files()
-    found = OtherFiles({}, [])
+    copied, unread = {}, list(checkpoint.unread)
     for name in itertools.filterfalse(_CONVERTED.fullmatch, files):
-        if name in CONFIG_FILES or (TRAINER_STATE in files and name != names.ADAPTER_CONFIG):
-            found.copied[name] = FileLocation(folder, name)
+        if name in names.CONFIG_FILES or (TRAINER_STATE in files and name != names.ADAPTER_CONFIG):
+            copied[name] = FileLocation(folder, name)
         else:
-            found.left_out.append(name)
+            unread.append(name)
     for name in itertools.filterfalse(_CONVERTED.fullmatch, folder.list_folders()):
         if tag is None or folder.subfolder(name).path() != tag.path():
-            found.left_out.append(f"{name}/")
-    return found
-
-
-def _trainers_step(folder: Storage) -> int:
-    with reading(FileLocation(folder, TRAINER_STATE)) as file:
-        state = file.read_whole()
-    with expecting("Trainer's state", folder.path(TRAINER_STATE)):
-        return json.loads(state)["global_step"]
+            unread.append(f"{name}/")
+    return replace(checkpoint, side_files=copied, unread=unread)

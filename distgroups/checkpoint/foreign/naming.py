@@ -12,45 +12,34 @@ import torch
 from distgroups.backends import LiveModel
 from distgroups.backends.libraries import transformers_internals
 from distgroups.backends.models.module_state import EXTRA_STATE
+from distgroups.backends.optimizers.adapter import MEMBER_KEYS
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import name_list
 from distgroups.catalog import Buffer, Catalog, Entry
 from distgroups.catalog.entry import FrozenDict, Registration
-from distgroups.checkpoint.foreign.contents import (
-    Contents,
-    Member,
-    Request,
-    storable,
-    with_tensors_read,
-    without_wrappers,
-)
+from distgroups.checkpoint.foreign.contents import Contents, Request, storable, with_tensors_read, without_wrappers
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.torch_optimizers import class_of, describe_state
-from distgroups.checkpoint.format import state_fields, values
+from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.manifest import (
     FORMAT_VERSION,
-    ElementwiseField,
     Manifest,
     ParamState,
     SavedGroup,
     SavedOptimizer,
     SavedScheduler,
-    WholeField,
 )
-from distgroups.checkpoint.format.values import UnstorableError
 from distgroups.checkpoint.huggingface.keys import alias_finder
 from distgroups.checkpoint.huggingface.peft_format import peft_key
-from distgroups.checkpoint.state.optimizer_state import MASTER, state_key
+from distgroups.checkpoint.state.optimizer_state import state_key
 from distgroups.checkpoint.state.saved_options import describe_options
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.source import Source
 from distgroups.checkpoint.stored.tensors import StoredTensor
-from distgroups.sharding.pieces import dtype_name
 
 UNKNOWN_CLASS = "an optimizer of unknown class"
 _NO_SAVE = "0" * 12  # in place of an id, which every rank would draw anew
 _PEFT_PREFIX = "base_model."
-_LBFGS_FIELD = "old_dirs"
 
 
 def name_contents(contents: Contents, request: Request, title: str) -> Checkpoint:
@@ -70,13 +59,15 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         members = {canonical[keys[name]]: member for name, member in group.members.items()}
         members = {key: member for key, member in members.items() if key not in states}  # as a tie between stages is
         for key, member in members.items():
-            states[key] = _add_state(key, weights[key], member, state_tensors, title)
+            states[key], by_field = describe_state(key, weights[key], member, title)
+            state_tensors.update({state_key(key, field): tensor for field, tensor in by_field.items()})
         if members:
             fields = {field for member in members.values() for field in member.state}
-            name = request.optimizer_class or class_of(fields, group.options) or UNKNOWN_CLASS
-            options = storable(group.options)
-            groups.append(SavedGroup(optimizer_class=name, names=list(members), **describe_options(options)))
-            unread_options.update(group.options.keys() - options.keys())
+            options = {option: value for option, value in group.options.items() if option not in MEMBER_KEYS}
+            name = request.optimizer_class or class_of(fields, options) or UNKNOWN_CLASS
+            stored = storable(options)
+            groups.append(SavedGroup(optimizer_class=name, names=list(members), **describe_options(stored)))
+            unread_options.update(options.keys() - stored.keys())
 
     catalog = _make_catalog(weights, aliases, states)
     entries, unreadable = _encode_entries(state_dict, weights, title)
@@ -102,7 +93,6 @@ def name_contents(contents: Contents, request: Request, title: str) -> Checkpoin
         manifest=manifest,
         optimizer_state=Source(title, state_tensors),
         written_by=contents.kind,
-        side_files=contents.files,
         unread=[*contents.left_out, *sorted(f"the option {one}" for one in unread_options), *unreadable],
     )
 
@@ -148,36 +138,17 @@ def _keys_of_members(
 
 
 def _find_ties(tensors: Mapping[str, StoredTensor], stepped: set[str]) -> dict[str, list[str]]:
-    """All the names of each tensor, by the first. Two that were stepped apart are no tie, even on one memory."""
+    """All the names of each tensor, by the first. Those that are empty or were stepped apart are no tie."""
     names_by_tensor = defaultdict(list)
     for key, tensor in tensors.items():
-        names_by_tensor[tensor if tensor.spec.numel else key].append(key)
+        names_by_tensor[tensor].append(key)
     aliases = {}
-    for names in names_by_tensor.values():
-        if len(stepped.intersection(names)) > 1:
+    for tensor, names in names_by_tensor.items():
+        if len(stepped.intersection(names)) > 1 or tensor.spec.numel == 0:
             aliases.update({name: [name] for name in names})
         else:
             aliases[names[0]] = names
     return aliases
-
-
-def _add_state(
-    key: str, weight: StoredTensor, member: Member, tensors: dict[str, StoredTensor], title: str
-) -> ParamState:
-    if _LBFGS_FIELD in member.state:
-        raise CheckpointError(f"In {title}, L-BFGS has one state for all parameters. Pass --no-optimizer.")
-    fields = state_fields.flatten(member.state)
-    state = describe_state(key, weight.spec.shape, fields, title)
-    for field, described in state.fields.items():
-        if isinstance(described, ElementwiseField | WholeField):
-            tensors[state_key(key, field)] = fields[field]
-    stepped = member.master or weight
-    if stepped.spec.shape != weight.spec.shape:
-        raise CheckpointError(f"In {title}, {key} and its master copy have different shapes. The files are mixed up.")
-    has_master = stepped.spec.dtype != weight.spec.dtype
-    if has_master:
-        tensors[state_key(key, MASTER)] = stepped
-    return state.model_copy(update={"dtype": dtype_name(stepped.spec.dtype), "master": has_master})
 
 
 def _scheduler_steps(contents: Contents, request: Request) -> list[int]:
@@ -196,9 +167,7 @@ def _may_lack_frozen(stored: Collection[str], catalog: Catalog | None) -> bool:
 
 
 def _make_catalog(
-    weights: Mapping[str, StoredTensor],
-    aliases: Mapping[str, list[str]],
-    states: Mapping[str, ParamState],
+    weights: Mapping[str, StoredTensor], aliases: Mapping[str, list[str]], states: Collection[str]
 ) -> Catalog:
     """A load takes only the ties from it. Without the model, a float buffer cannot be told from a frozen parameter."""
     entries = []
@@ -226,7 +195,7 @@ def _encode_entries(
         inside: dict[str, torch.Tensor] = {}
         try:
             entries[key] = values.encode(with_tensors_read(value), key, inside)
-        except UnstorableError as error:
+        except values.UnstorableError as error:
             if not key.endswith(EXTRA_STATE):
                 what = value.title if isinstance(value, StandIn) else type(value).__name__
                 raise CheckpointError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -51,23 +51,23 @@ class Positions(NamedTuple):
             grouping = self._as_trainer_does(model, catalog, stored_groups)
             if grouping is not None:
                 return grouping
-        for grouping in _fitting(["*"], catalog, stored_groups):
-            _refuse_doubtful(grouping, stored_groups, catalog, title)
-            return grouping
-        raise CheckpointError(
-            f"The optimizer in {title} has no names, and the shapes in its {len(stored_groups)} groups do not "
-            "single out the parameters of this model. Name each group's members in order, as in "
-            "--group 'body.*' --group 'head.*'. --model must build and freeze the model as in training. "
-            "If there are several optimizers, --optimizer-key chooses among them. Or pass --no-optimizer."
-        )
+        grouping = _fitting(["*"], catalog, stored_groups)
+        if grouping is None:
+            raise CheckpointError(
+                f"The optimizer in {title} has no names, and the shapes in its {len(stored_groups)} groups do not "
+                "single out the parameters of this model. Name each group's members in order, as in "
+                "--group 'body.*' --group 'head.*'. --model must build and freeze the model as in training. "
+                "If there are several optimizers, --optimizer-key chooses among them. Or pass --no-optimizer."
+            )
+        _refuse_doubtful(grouping, stored_groups, catalog, title)
+        return grouping
 
     def _as_given(self, catalog: Catalog, stored_groups: Sequence[StoredGroup], title: str) -> NameGroups:
-        for grouping in _fitting(self.request.groups, catalog, stored_groups):
+        grouping = _fitting(self.request.groups, catalog, stored_groups)
+        if grouping is not None:
             return grouping
         trainable = _matching(self.request.groups, [entry for entry in catalog if entry.trainable])
-        saved = [
-            "?" if stored_group.shapes is None else str(len(stored_group.shapes)) for stored_group in stored_groups
-        ]
+        saved = ["?" if one.shapes is None else str(len(one.shapes)) for one in stored_groups]
         raise CheckpointError(
             f"--group does not fit the shapes of the optimizer in {title}. Its groups have {', '.join(saved)} "
             f"members, and the patterns match {', '.join(str(len(names)) for names in trainable)}. "
@@ -99,7 +99,7 @@ def _matching(groups: Sequence[str], entries: Sequence[Entry]) -> NameGroups:
     return grouping
 
 
-def _fitting(groups: Sequence[str], catalog: Catalog, stored_groups: Sequence[StoredGroup]) -> Iterator[NameGroups]:
+def _fitting(groups: Sequence[str], catalog: Catalog, stored_groups: Sequence[StoredGroup]) -> NameGroups | None:
     """What the patterns match of the trainable parameters or of all, if it fits every shape."""
     shapes = [set(stored_group.shapes or ()) - {None} for stored_group in stored_groups]
     shapes_tell_groups = len(shapes) > 1 and sum(map(len, shapes)) == len(set().union(*shapes))
@@ -108,7 +108,8 @@ def _fitting(groups: Sequence[str], catalog: Catalog, stored_groups: Sequence[St
         if len(grouping) == 1 and shapes_tell_groups:
             grouping = [[name for name in grouping[0] if catalog[name].shape in some] for some in shapes]
         if _fits(grouping, stored_groups, catalog):
-            yield grouping
+            return grouping
+    return None
 
 
 def _refuse_doubtful(grouping: NameGroups, stored_groups: Sequence[StoredGroup], catalog: Catalog, title: str) -> None:

@@ -10,6 +10,7 @@ from distgroups.base.text import listing, name_list
 from distgroups.checkpoint.foreign.contents import Group, Member
 from distgroups.checkpoint.foreign.pickles import StandIn
 from distgroups.checkpoint.foreign.positions import NameGroups, Positions, StoredGroup
+from distgroups.checkpoint.format import state_fields
 from distgroups.checkpoint.format.manifest import (
     ElementwiseField,
     NestedField,
@@ -18,13 +19,12 @@ from distgroups.checkpoint.format.manifest import (
     StateField,
     WholeField,
 )
-from distgroups.checkpoint.format.state_fields import Structure
-from distgroups.checkpoint.state.optimizer_state import SCALAR_FIELDS
+from distgroups.checkpoint.state.optimizer_state import MASTER, SCALAR_FIELDS
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Shape, dtype_name
 
-_MEMBER_KEYS = ("params", "param_names")
 _ELEMENTWISE_FIELDS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev", "state1")
+_LBFGS_FIELD = "old_dirs"
 # A state dict does not name its optimizer. The first class whose fields and options it has wrote it.
 _CLASSES: tuple[tuple[str, set[str]], ...] = (
     ("NAdam", {"exp_avg_sq", "mu_product"}),
@@ -84,7 +84,7 @@ def read_groups(
     groups = []
     for param_group, its_names, its_states in zip(param_groups, names, states, strict=True):
         members = {name: Member(state) for name, state in zip(its_names, its_states, strict=True)}
-        groups.append(Group(options_of(param_group), members))
+        groups.append(Group(param_group, members))
     return groups + [group for saved in state_dicts for group in _ungrouped(saved, title)]
 
 
@@ -101,7 +101,8 @@ def _refuse_shared_members(state_dicts: Sequence[Mapping[str, Any]], names: Name
     owners = (number for number, saved in enumerate(state_dicts) for _ in saved["param_groups"])
     owner_of: dict[str, int] = {}
     for owner, its_names in zip(owners, names, strict=True):
-        shared = [name for name in its_names if owner_of.setdefault(name, owner) != owner]
+        shared = [name for name in its_names if name in owner_of and owner_of[name] != owner]
+        owner_of.update(dict.fromkeys(its_names, owner))
         if shared:
             raise CheckpointError(
                 f"Several optimizers in {title} have {name_list(shared)}. Choose one with --optimizer-key."
@@ -123,40 +124,51 @@ def _ungrouped(saved: Mapping[str, Any], title: str) -> list[Group]:
     return [Group({}, members)] if members else []
 
 
-def options_of(param_group: Mapping[str, Any]) -> dict[str, Any]:
-    return {option: value for option, value in param_group.items() if option not in _MEMBER_KEYS}
-
-
 def _shape_in(state: Mapping[str, Any]) -> Shape | None:
     tensors = (state.get(field) for field in _ELEMENTWISE_FIELDS)
     return next((tensor.spec.shape for tensor in tensors if isinstance(tensor, StoredTensor)), None)
 
 
-def describe_state(name: str, shape: Shape, state: Mapping[str, Any], title: str) -> ParamState:
-    """As a save would, but that it says nothing of a master copy."""
-    if _shape_in(state) not in (None, shape):
+def describe_state(
+    name: str, weight: StoredTensor, member: Member, title: str
+) -> tuple[ParamState, dict[str, StoredTensor]]:
+    """As a save would, and the tensors that it would store, by field."""
+    if _LBFGS_FIELD in member.state:
+        raise CheckpointError(f"In {title}, L-BFGS has one state for all parameters. Pass --no-optimizer.")
+    shape, stepped = weight.spec.shape, member.master or weight
+    if _shape_in(member.state) not in (None, shape):
         raise CheckpointError(
-            f"In {title}, the state of {name} has the shape {_shape_in(state)}, and not the parameter's {shape}. "
-            "It is another parameter's, or one rank's shard, so it cannot be moved by name."
+            f"In {title}, the state of {name} has the shape {_shape_in(member.state)}, and not the parameter's "
+            f"{shape}. It is another parameter's, or one rank's shard, so it cannot be moved by name."
         )
-    fields: dict[str, StateField] = {}
-    dtype = "float32"
-    for field, value in state.items():
-        if isinstance(value, bool | int | float | None):
-            fields[field] = ScalarField(dtype=None, value=value)
-        elif isinstance(value, Structure):
-            fields[field] = NestedField(tree=value.tree)
-        elif not isinstance(value, StoredTensor):
-            what = value.title if isinstance(value, StandIn) else type(value).__name__
-            raise CheckpointError(f"In {title}, the {field} of {name} is a {what}, which cannot be moved by name.")
-        elif value.spec.shape == shape and field not in SCALAR_FIELDS:
-            dtype = dtype_name(value.spec.dtype)
-            fields[field] = ElementwiseField(dtype=dtype)
-        elif value.spec.shape == () or (field in SCALAR_FIELDS and value.spec.numel == 1):
-            fields[field] = ScalarField(dtype=dtype_name(value.spec.dtype), value=value.read().item())
-        else:
-            fields[field] = WholeField(dtype=dtype_name(value.spec.dtype), shape=list(value.spec.shape))
-    return ParamState(dtype=dtype, master=False, fields=fields)
+    if stepped.spec.shape != shape:
+        raise CheckpointError(f"In {title}, {name} and its master copy have different shapes. The files are mixed up.")
+    state = state_fields.flatten(member.state)
+    fields = {field: _describe_field(name, shape, field, value, title) for field, value in state.items()}
+    tensors = {field: state[field] for field, one in fields.items() if isinstance(one, ElementwiseField | WholeField)}
+    has_master = stepped.spec.dtype != weight.spec.dtype
+    if has_master:
+        tensors[MASTER] = stepped
+    return ParamState(dtype=dtype_name(stepped.spec.dtype), master=has_master, fields=fields), tensors
+
+
+def _describe_field(name: str, shape: Shape, field: Any, value: Any, title: str) -> StateField:
+    if not isinstance(field, str):
+        raise CheckpointError(f"In {title}, the key {field!r} in the state of {name} is no text. Pass --no-optimizer.")
+    if isinstance(value, bool | int | float | None):
+        return ScalarField(dtype=None, value=value)
+    if isinstance(value, state_fields.Structure):
+        return NestedField(tree=value.tree)
+    if not isinstance(value, StoredTensor):
+        what = value.title if isinstance(value, StandIn) else type(value).__name__
+        raise CheckpointError(f"In {title}, the {field} of {name} is a {what}, which cannot be moved by name.")
+    spec, dtype = value.spec, dtype_name(value.spec.dtype)
+    counts = SCALAR_FIELDS if spec.shape == () else {"step"}  # some optimizers keep that as a vector of one
+    if spec.shape == shape and field not in counts:
+        return ElementwiseField(dtype=dtype)
+    if (spec.shape == () or (field in SCALAR_FIELDS and spec.numel == 1)) and not spec.dtype.is_complex:
+        return ScalarField(dtype=dtype, value=value.read().item())
+    return WholeField(dtype=dtype, shape=list(spec.shape))
 
 
 def class_of(fields: Collection[str], options: Collection[str]) -> str | None:

@@ -18,44 +18,45 @@ from distgroups.checkpoint.foreign.contents import (
     storable,
     without_wrappers,
 )
+from distgroups.checkpoint.foreign.naming import name_contents
 from distgroups.checkpoint.foreign.positions import Positions
 from distgroups.checkpoint.foreign.torch_optimizers import is_optimizer_state, read_groups
+from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from distgroups.checkpoint.stored.tensors import StoredTensor
 from distgroups.sharding.pieces import Shape
 
 _Path = tuple[str, ...]
 
 
-def read_contents(tree: Any, kind: str, title: str, request: Request) -> Contents:
+def open_tree(tree: Any, kind: str, title: str, request: Request) -> Checkpoint:
     contents = Contents(kind)
     with expecting("a state dict", title):
         candidates = _candidates(tree)
         model_path = _find_model(candidates, title, request.key)
         optimizers, schedulers = {}, {}
-        for path, value in _parts(tree, model_path, ()):
+        for path, value in _parts(tree, model_path):
             name = ".".join(path)
             if path == model_path:
                 contents.weights.update(value)
-            elif not model_path and _is_weight(name, value):
+            elif not model_path and (isinstance(value, StoredTensor) or name.endswith(EXTRA_STATE)):
                 contents.weights[name] = value
             elif _is_optimizer(value):
                 optimizers[name] = value if is_optimizer_state(value) else _unflattened(value)
-            elif scheduler_steps(value) is not None:
+            elif _is_scheduler(value):
                 schedulers[name] = value
             else:
                 contents.add_extra({name: value})
-        parts = optimizers | schedulers
+        chosen = set(schedulers)
         if request.with_optimizer:
             rivals = _rivals(candidates, model_path, contents.weights)
             chosen = choose_parts(list(optimizers), list(schedulers), rivals, request.optimizer_keys, title)
-            contents.left_out += [name for name in parts if name not in chosen]
-            parts = {name: part for name, part in parts.items() if name in chosen}
-            state_dicts = [part for name, part in parts.items() if name in optimizers]
-            if state_dicts:
-                contents.groups = read_groups(state_dicts, Positions(request), title)
-        for name in filter(parts.__contains__, schedulers):
-            contents.add_scheduler(name, schedulers[name])
-    return contents
+            contents.left_out += [name for name in optimizers | schedulers if name not in chosen]
+            state_dicts = [state for name, state in optimizers.items() if name in chosen]
+            contents.groups = read_groups(state_dicts, Positions(request), title)
+        for name, state in schedulers.items():
+            if name in chosen:
+                contents.add_scheduler(name, state)
+    return name_contents(contents, request, title)
 
 
 def _rivals(candidates: Mapping[_Path, Any], model_path: _Path, weights: Mapping[str, Any]) -> list[str]:
@@ -75,53 +76,40 @@ def _shapes(node: Mapping[Any, Any]) -> dict[str, Shape]:
     return {key.removeprefix("module."): tensor.spec.shape for key, tensor in tensors.items()}
 
 
-def _is_weight(name: str, value: Any) -> bool:
-    """Of the values at the top of a state dict that has the model's keys there."""
-    return isinstance(value, StoredTensor) or name.endswith(EXTRA_STATE)
-
-
 def _is_optimizer(value: Any) -> bool:
     is_flattened = isinstance(value, Mapping) and any(str(key).startswith("param_groups.") for key in value)
     return is_flattened or is_optimizer_state(value)
 
 
-def _children(node: Any) -> list[tuple[str, Any]]:
-    if _is_optimizer(node) or scheduler_steps(node) is not None:
-        return []
-    if isinstance(node, Mapping):
-        return [(str(key), child) for key, child in node.items()]
-    return [(str(place), child) for place, child in enumerate(node)] if isinstance(node, list) else []
+def _is_scheduler(value: Any) -> bool:
+    """The dict that has the model's state dict may have a `last_epoch` too."""
+    if scheduler_steps(value) is None:
+        return False
+    return not any(isinstance(child, Mapping) and any(map(_may_be_trained, child.values())) for child in value.values())
 
 
-def _walk(node: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+def _walk(node: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    """Each value, and then those inside it. An optimizer, a scheduler and a module's extra state are one value each."""
     yield path, node
-    for key, child in _children(node):
-        if isinstance(child, Mapping | list) and not key.endswith(EXTRA_STATE):
-            yield from _walk(child, (*path, key))
+    if not isinstance(node, Mapping | list) or _is_optimizer(node):
+        return
+    if not path or not (_is_scheduler(node) or path[-1].endswith(EXTRA_STATE)):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _walk(child, (*path, str(key)))
 
 
-def _parts(node: Any, model_path: _Path, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    """The children of a node, each taken apart further if the model, an optimizer or a scheduler is inside it."""
-    for key, child in _children(node):
-        its_path = (*path, key)
-        is_on_the_way = its_path == model_path[: len(its_path)] and its_path != model_path
-        inside = (inner for inner_path, inner in _walk(child, ()) if inner_path)
-        holds_state = its_path != model_path and any(
-            _is_optimizer(one) or scheduler_steps(one) is not None for one in inside
-        )
-        if is_on_the_way or holds_state:
-            yield from _parts(child, model_path, its_path)
-        else:
-            yield its_path, child
+def _parts(tree: Any, model_path: _Path) -> list[tuple[_Path, Any]]:
+    """The tree, taken apart only as far as is needed to reach the model, the optimizers and the schedulers."""
+    states = [path for path, node in _walk(tree) if _is_optimizer(node) or _is_scheduler(node)]
+    reached = [model_path, *(path for path in states if not model_path or path[: len(model_path)] != model_path)]
+    taken_apart = {(), *(path[:end] for path in reached for end in range(len(path)))}
+    return [(path, node) for path, node in _walk(tree) if path not in taken_apart and path[:-1] in taken_apart]
 
 
 def _candidates(tree: Any) -> dict[_Path, Mapping[Any, Any]]:
     """All that may be a model's state dict."""
-    return {
-        path: node
-        for path, node in _walk(tree, ())
-        if isinstance(node, Mapping) and any(isinstance(child, StoredTensor) for _, child in _children(node))
-    }
+    with_tensors = {path[:-1] for path, node in _walk(tree) if isinstance(node, StoredTensor)}
+    return {path: node for path, node in _walk(tree) if path in with_tensors and isinstance(node, Mapping)}
 
 
 def _find_model(candidates: Mapping[_Path, Any], title: str, key: str | None) -> _Path:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distgroups.base.errors import CheckpointError
 from distgroups.base.text import listing
 from distgroups.checkpoint.foreign.contents import Group, Member
-from distgroups.checkpoint.foreign.torch_optimizers import members_states, options_of
+from distgroups.checkpoint.foreign.torch_optimizers import members_states
 from distgroups.checkpoint.format.tensor_files import TensorSpec
 from distgroups.checkpoint.state.optimizer_state import MASTER, SCALAR_FIELDS
 from distgroups.checkpoint.stored.tensors import StoredTensor
@@ -20,6 +19,8 @@ from distgroups.sharding.pieces import Region, Shape
 from distgroups.sharding.tiles import Cut
 
 Shapes = Mapping[str, Sequence[int]]  # of the parameters in one flat tensor, in its order
+# From a field and each rank's flat tensor of it to each parameter's tensor.
+_CutUp = Callable[[str, Sequence[StoredTensor]], dict[str, StoredTensor]]
 
 
 class Partition(NamedTuple):
@@ -29,31 +30,27 @@ class Partition(NamedTuple):
     state: Mapping[str, Any]
 
 
-class _FlatState:
-    """The partitions of one flat tensor on all the ranks that share it."""
-
-    def __init__(self, partitions: Sequence[Partition], title: str) -> None:
-        _require_one_step([one.state for one in partitions], title)
-        first = partitions[0].state
-        flat_fields = [field for field, value in first.items() if _is_flat(field, value)]
-        self.scalars = {field: value for field, value in first.items() if field not in flat_fields}
-        unplaced = [field for field, value in self.scalars.items() if not _is_scalar(value)]
-        if unplaced:
-            raise CheckpointError(
-                f"In {title}, {listing(unplaced)} describes a rank's whole partition and not its elements, "
-                "so it cannot be moved by name. Pass --no-optimizer."
-            )
-        self.flats = {field: [one.state[field] for one in partitions] for field in flat_fields}
-        self.flats[MASTER] = [one.master for one in partitions]
-
-    def member(self, tensors: dict[str, StoredTensor]) -> Member:
-        """`tensors` has one parameter's part of each flat tensor."""
-        master = tensors.pop(MASTER)
-        return Member(self.scalars | tensors, master)
+def _members(partitions: Sequence[Partition], cut_up: _CutUp, title: str) -> dict[str, Member]:
+    """`partitions` are those of one flat tensor on all the ranks that share it."""
+    _require_one_step([one.state for one in partitions], title)
+    first = partitions[0].state
+    scalars = {field: value for field, value in first.items() if not _is_flat(field, value)}
+    unplaced = [field for field, value in scalars.items() if not _is_scalar(value)]
+    if unplaced:
+        raise CheckpointError(
+            f"In {title}, {listing(unplaced)} describes a rank's whole partition and not its elements, "
+            "so it cannot be moved by name. Pass --no-optimizer."
+        )
+    parts = {field: cut_up(field, [one.state[field] for one in partitions]) for field in first if field not in scalars}
+    return {
+        name: Member(scalars | {field: by_name[name] for field, by_name in parts.items()}, master)
+        for name, master in cut_up(MASTER, [one.master for one in partitions]).items()
+    }
 
 
 def _is_flat(field: str, value: Any) -> bool:
-    return isinstance(value, StoredTensor) and len(value.spec.shape) == 1 and field not in SCALAR_FIELDS
+    is_vector = isinstance(value, StoredTensor) and len(value.spec.shape) == 1
+    return is_vector and not (field in SCALAR_FIELDS and value.spec.numel == 1)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -73,35 +70,29 @@ def members_in_a_row(
     partitions: Sequence[Partition], shapes: Shapes, title: str, paddings: Sequence[int] = ()
 ) -> dict[str, Member]:
     """Stages 0 to 2: the parameters lie in a row, each followed by its padding, and the row is cut among the ranks."""
-    state = _FlatState(partitions, title)
     numels = [math.prod(shape) for shape in shapes.values()]
     lengths = [numel + padding for numel, padding in zip(numels, paddings or [0] * len(numels), strict=True)]
-    starts = list(itertools.accumulate(lengths, initial=0))
-    bounds = {}
-    for field, flats in state.flats.items():
-        bounds[field] = list(itertools.accumulate((flat.spec.numel for flat in flats), initial=0))
-        final_padding = bounds[field][-1] - starts[-1]
+    *starts, end = itertools.accumulate(lengths, initial=0)
+
+    def cut_up(field: str, flats: Sequence[StoredTensor]) -> dict[str, StoredTensor]:
+        *bounds, total = itertools.accumulate((flat.spec.numel for flat in flats), initial=0)
+        final_padding = total - end
         if not 0 <= final_padding < 4 * len(flats):
-            raise _wrong_size(field, bounds[field][-1], starts[-1], title)
-    members = {}
-    for (name, shape), start in zip(shapes.items(), starts, strict=False):
-        parts = {field: _in_a_row(tuple(shape), flats, bounds[field], start) for field, flats in state.flats.items()}
-        members[name] = state.member(parts)
-    return members
+            raise _wrong_size(field, total, end, title)
+        row = Cut([Region.flat(total, bound, flat.spec.numel) for bound, flat in zip(bounds, flats, strict=True)])
+        runs = (Region.flat(total, start, numel) for start, numel in zip(starts, numels, strict=True))
+        return {name: _in_a_row(tuple(shapes[name]), run, flats, row) for name, run in zip(shapes, runs, strict=True)}
+
+    return _members(partitions, cut_up, title)
 
 
-def _in_a_row(shape: Shape, flats: Sequence[StoredTensor], bounds: Sequence[int], start: int) -> StoredTensor:
-    """The tensor that begins at `start` in a row of flat ones, which begin at `bounds`."""
-    numel = math.prod(shape)
+def _in_a_row(shape: Shape, run: Region, flats: Sequence[StoredTensor], row: Cut) -> StoredTensor:
+    """The tensor that is a run in a row of flat ones."""
     regions, extents = [], []
-    done = 0
-    while done < numel:
-        number = bisect.bisect_right(bounds, start + done) - 1
-        length = min(numel - done, bounds[number + 1] - start - done)
-        regions.append(Region.flat(numel, done, length))
-        extents.append(flats[number].locate(0).at((start + done - bounds[number],)))
-        done += length
-    return StoredTensor(TensorSpec(shape, flats[0].spec.dtype), Cut(regions), extents.__getitem__)
+    for number, overlap in row.overlaps(run):
+        regions.append(Region.flat(run.numel, overlap.start - run.start, overlap.numel))
+        extents.append(flats[number].locate(0).at((overlap.start - row.regions[number].start,)))
+    return StoredTensor(TensorSpec(shape, flats[0].spec.dtype), Cut(regions), lambda number: extents[number])
 
 
 def side_by_side(shape: Shape, flats: Sequence[StoredTensor], start: int, length: int) -> StoredTensor:
@@ -117,19 +108,17 @@ def _even_cut(numel: int, length: int) -> Cut:
 
 def members_side_by_side(partitions: Sequence[Partition], shapes: Shapes, title: str) -> dict[str, Member]:
     """Stage 3: each parameter is cut among the ranks by itself, and a rank's cuts lie in a row."""
-    state = _FlatState(partitions, title)
     lengths = [-(-math.prod(shape) // len(partitions)) for shape in shapes.values()]
-    for field, flats in state.flats.items():
+    *starts, end = itertools.accumulate(lengths, initial=0)
+
+    def cut_up(field: str, flats: Sequence[StoredTensor]) -> dict[str, StoredTensor]:
         for flat in flats:
-            if flat.spec.numel != sum(lengths):
-                raise _wrong_size(field, flat.spec.numel, sum(lengths), title)
-    members = {}
-    start = 0
-    for (name, shape), length in zip(shapes.items(), lengths, strict=True):
-        parts = {field: side_by_side(tuple(shape), flats, start, length) for field, flats in state.flats.items()}
-        members[name] = state.member(parts)
-        start += length
-    return members
+            if flat.spec.numel != end:
+                raise _wrong_size(field, flat.spec.numel, end, title)
+        places = zip(shapes, starts, lengths, strict=True)
+        return {name: side_by_side(tuple(shapes[name]), flats, start, length) for name, start, length in places}
+
+    return _members(partitions, cut_up, title)
 
 
 def _wrong_size(field: str, found: int, expected: int, title: str) -> CheckpointError:
@@ -153,7 +142,7 @@ def stage3_groups(saved: Sequence[Mapping[str, Any]], shapes: Sequence[Shapes], 
             masters = [one["fp32_flat_groups"][sub_group] for one in saved]
             partitions = [Partition(master, some[place]) for master, some in zip(masters, states, strict=True)]
             members |= members_side_by_side(partitions, shapes[sub_group], title)
-        groups.append(Group(options_of(param_group), members))
+        groups.append(Group(param_group, members))
     if next(sub_groups, None) is not None:
         raise CheckpointError(
             f"The optimizer in {title} does not list all parameters, as with a partial offload. "
@@ -187,4 +176,4 @@ def stage12_group(saved: Sequence[Mapping[str, Any]], index: int, shapes: Shapes
             options = inner["param_groups"][index]
         partitions.append(Partition(one["single_partition_of_fp32_groups"][index], state))
     paddings = saved[0].get("param_alignment_paddings")
-    return Group(options_of(options), members_in_a_row(partitions, shapes, title, paddings[index] if paddings else ()))
+    return Group(options, members_in_a_row(partitions, shapes, title, paddings[index] if paddings else ()))

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 import distgroups as dg
-from tests.checkpoint.converting.support import convert, tensors_in
+from tests.checkpoint.converting.support import convert, manifest_in, tensors_in
 from tests.support import models, trainers
 
 
@@ -124,6 +124,18 @@ def test_counters_and_random_states_are_no_second_model(tmp_path):
     others = {"step": torch.tensor(3), "random": {"cpu": torch.get_rng_state()}, "best": {"loss": torch.tensor(0.5)}}
     torch.save({"net": weights, **others}, tmp_path / "last.pt")
     torch.testing.assert_close(tensors_in(convert(tmp_path / "last.pt", tmp_path / "out")), dict(weights))
+
+
+@pytest.mark.parametrize("form", ["beside the model", "among its keys", "one level down"])
+def test_a_count_of_epochs_does_not_make_a_scheduler_of_the_dict_that_has_the_model(form, tmp_path):
+    model = net()
+    optimizer = trained(model, model.named_parameters())
+    weights = model.state_dict() if form == "among its keys" else {"model": model.state_dict()}
+    tree = {**weights, "optimizer": optimizer.state_dict(), "last_epoch": 3}
+    torch.save({"app": tree} if form == "one level down" else tree, tmp_path / "last.pt")
+    assert_has_state_of(model, optimizer, convert(tmp_path / "last.pt", tmp_path / "out"))
+    manifest = manifest_in(tmp_path / "out")
+    assert (manifest["schedulers"], list(manifest["extra"].values())) == ([], [3])
 
 
 def test_a_name_such_as_teacher_does_not_show_whose_the_optimizer_is(tmp_path):

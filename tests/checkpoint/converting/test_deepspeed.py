@@ -138,6 +138,17 @@ def test_a_tag_from_before_the_first_step_has_the_initial_weights(backend, writt
     assert "head.weight" not in found
 
 
+def test_a_moment_that_is_called_like_one_of_torchs_counts_is_cut_up_as_any_other(written, tmp_path):
+    source = shutil.copytree(written[0] / "zero3", tmp_path / "source")
+    for file in source.glob("global_step3/*_optim_states.pt"):
+        saved = torch.load(file, weights_only=False)
+        for state in saved["optimizer_state_dict"]["optimizer_state_dict"]["state"].values():
+            state["mu"] = state["exp_avg"]
+        torch.save(saved, file)
+    found = tensors_in(convert(source, tmp_path / "out"))
+    assert torch.equal(found["embed.weight/mu"], found["embed.weight/exp_avg"])
+
+
 def test_without_its_frozen_weights_or_its_quantized_state_it_loads_onto_the_base_model(written, tmp_path):
     root, trained = written
     with pytest.raises(dg.CheckpointError, match=r"partition of absmax .* --no-optimizer"):

@@ -33,6 +33,7 @@ from distgroups.checkpoint.storage.locations import file_at
 from distgroups.checkpoint.stored import tensors as stored_tensors
 from distgroups.checkpoint.stored.checkpoint import Checkpoint
 from tests.checkpoint.converting.support import assert_as_saved, convert, manifest_in, tensors_in
+from tests.checkpoint.test_reading import assert_same_state, requests_of, stepped
 from tests.support import models, ranks, splits
 from tests.support.jobs import Job
 from tests.support.warning_filters import warnings_as
@@ -186,6 +187,31 @@ def test_state_in_lists_resumes_bit_for_bit_unless_it_is_of_all_parameters(tmp_p
         convert(tmp_path / "last.pt", tmp_path / "refused", model=other, groups=["*"])
 
 
+def test_a_moment_that_is_called_like_one_of_torchs_counts_is_stored_as_save_stores_it(tmp_path):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.named_parameters())
+    for param in model.parameters():
+        optimizer.state[param] = {"mu": torch.rand_like(param), "eta": torch.tensor(0.5), "phase": torch.tensor(1j)}
+    dg.save(dg.Catalog.of(model), model, saved := tmp_path / "saved", optimizer)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
+    converted = convert(tmp_path / "last.pt", tmp_path / "out")
+    assert manifest_in(converted)["optimizer"]["state"] == manifest_in(saved)["optimizer"]["state"]
+    torch.testing.assert_close(tensors_in(converted), tensors_in(saved), rtol=0, atol=0)
+
+    optimizer.state[model.bias][0] = 1.0
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
+    with pytest.raises(dg.CheckpointError, match=r"the key 0 in the state of bias .* --no-optimizer"):
+        convert(tmp_path / "last.pt", tmp_path / "refused")
+
+
+def test_only_the_end_of_a_files_name_says_that_it_is_safetensors(tmp_path):
+    weights = nn.Linear(2, 2).state_dict()
+    torch.save(weights, source := tmp_path / "from model.safetensors.pt")
+    torch.testing.assert_close(tensors_in(convert(source, tmp_path / "out")), dict(weights))
+    with pytest.raises(dg.CheckpointError, match="as it is"):
+        convert(tmp_path / "out" / "model.safetensors", tmp_path / "again")
+
+
 def test_groups_whose_shapes_do_not_tell_their_members_are_not_guessed(tmp_path):
     model = models.tiny()
     first = set(model.blocks[0].parameters())
@@ -334,6 +360,31 @@ def test_a_file_with_a_flipped_bit_is_refused_or_gives_what_the_sound_one_does(t
             outcomes["accepted"] += 1
     assert outcomes["tensor"] >= 3 * model.weight.nbytes // 41
     assert min(outcomes["other"], outcomes["accepted"]) > 10
+
+
+def test_at_a_url_the_requests_do_not_grow_with_the_number_of_tensors(tmp_path):
+    saved, fresh = stepped(0), stepped(1)
+    _, model, optimizer = saved
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
+    assert len(zipfile.ZipFile(tmp_path / "last.pt").infolist()) > 160  # a weight, two moments and a step for each
+    source = f"store://{tmp_path}/last.pt"
+    requests, nbytes = requests_of(lambda: convert(source, tmp_path / "out", model=fresh[1], groups=["*"]))
+    assert len(requests) <= 20, collections.Counter(requests)
+    assert nbytes < 2.1 * (tmp_path / "last.pt").stat().st_size
+    dg.load(fresh[0], fresh[1], tmp_path / "out", fresh[2])
+    assert_same_state(fresh, saved)
+
+
+def test_at_a_url_large_tensors_are_not_read_to_get_at_their_headers_and_a_small_one_is_checked(tmp_path):
+    weights = {str(number): torch.full((400_000,), float(number)) for number in range(3)} | {"small": torch.tensor(7.0)}
+    torch.save(weights, file := tmp_path / "weights.pt")
+    _, nbytes = requests_of(lambda: read_archive(file_at(f"store://{file}")))
+    assert nbytes < 50_000
+    torch.testing.assert_close(tensors_in(convert(f"store://{file}", tmp_path / "out")), weights, rtol=0, atol=0)
+    seven, eight = torch.tensor([7.0, 8.0]).numpy()
+    file.write_bytes(file.read_bytes().replace(seven.tobytes(), eight.tobytes(), 1))
+    with pytest.raises(dg.CheckpointError, match="does not match its CRC"):
+        convert(f"store://{file}", tmp_path / "damaged")
 
 
 def test_a_file_that_torch_wrote_without_crcs_is_read(tmp_path):
