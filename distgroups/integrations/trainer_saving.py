@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,11 +14,15 @@ from distgroups.backends.libraries import trainer_internals
 from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.backends.optimizers.loss_scales import EngineCounters
 from distgroups.backends.upstream import imported_class
-from distgroups.base.errors import BackendError, CheckpointError, warn
+from distgroups.base.errors import BackendError, CheckpointError, DamagedCheckpointError, warn
 from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS
+from distgroups.checkpoint.storage.claims import TakenOverError
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
 from distgroups.ranks.collectives import Ranks
+
+# As from a mounted bucket, which cannot rename. Trainer's own format may need no more than it has.
+_NOT_SUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL)
 
 
 def can_save_by_name(trainer: Any, monitor: Monitor) -> bool:
@@ -46,6 +51,9 @@ class Saver:
         try:
             self._save(folder, ranks)
         except (CheckpointError, BackendError) as error:
+            # Only a rank that met the error knows its cause.
+            if ranks.reduce(_storage_has_failed(error), lambda by_rank: any(by_rank.values())):
+                raise
             with ranks.fail_together(long_running=True):
                 if ranks.is_first:
                     trainer_files.remove_our_save(folder)
@@ -89,6 +97,15 @@ class Saver:
                 "Trainer saves this checkpoint by position, so it will resume only with the same plan and backend. "
                 f"It could not be saved by name: {error}"
             )
+
+
+def _storage_has_failed(error: BaseException | None) -> bool:
+    """A full disk, an outage or a takeover. Another format would not help, and an earlier save must stay."""
+    if error is None:
+        return False
+    if isinstance(error, OSError):
+        return error.errno not in _NOT_SUPPORTED
+    return isinstance(error, TakenOverError | DamagedCheckpointError) or _storage_has_failed(error.__cause__)
 
 
 def _add_trainers_other_files(trainer: Any, folder: Path, ranks: Ranks) -> None:

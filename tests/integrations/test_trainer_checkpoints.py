@@ -1,6 +1,8 @@
 """Trainer's own checkpoints, resumed under another plan, backend and rank count."""
 
+import errno
 import fractions
+import os
 import warnings
 from fractions import Fraction
 
@@ -10,6 +12,9 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import distgroups as dg
+from distgroups.checkpoint.saving.file_writer import FileWriter
+from distgroups.checkpoint.storage.claims import Claim
+from distgroups.checkpoint.storage.locations import storage_at
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
 from tests.checkpoint.converting.test_frameworks import mixtral
 from tests.integrations.test_accelerate import assert_engaged
@@ -187,6 +192,39 @@ def immovable(folder):
 def test_state_that_has_no_name_is_saved_by_trainer_with_one_warning(tmp_path):
     assert ranks.run(2, immovable, tmp_path) == [1, 0]
     assert torch.load(tmp_path / "checkpoint-3/optimizer.pt", weights_only=False)["state"]["count"] == 3
+
+
+def storage_fails(folder):
+    checkpoint, write = folder / "checkpoint-3", FileWriter.write
+    train("ddp", folder)
+    saved = {path: path.read_bytes() for path in checkpoint.rglob("*.safetensors")}
+    assert len(saved) == 2  # the weights and the optimizer's state
+
+    def train_while(fault):
+        def write_after_fault(*args):
+            fault()
+            write(*args)
+
+        if dist.get_rank() == 0:
+            FileWriter.write = write_after_fault
+        train("ddp", folder, max_steps=3)
+
+    def fail(number):
+        raise OSError(number, os.strerror(number))
+
+    faults = {"No space left": lambda: fail(errno.ENOSPC), "taken over": Claim(storage_at(checkpoint), "save").take}
+    for said, fault in faults.items():
+        with pytest.raises(dg.CheckpointError, match=said):
+            train_while(fault)
+        assert {path: path.read_bytes() for path in checkpoint.rglob("*.safetensors")} == saved
+    with our_warnings() as warned:
+        train_while(lambda: fail(errno.ENOSYS))
+    return sum("by position" in message for message in warned)
+
+
+def test_a_storage_that_fails_is_an_error_and_one_that_lacks_an_operation_is_left_to_trainer(tmp_path):
+    assert ranks.run(2, storage_fails, tmp_path) == [1, 0]
+    assert torch.load(tmp_path / "checkpoint-3/optimizer.pt")["state"]
 
 
 def loss_scales(folder):
