@@ -1,4 +1,4 @@
-"""The digest of SmolLM2-135M in bf16 on one thread, beside Megatron's method and beside only reading the bytes."""
+"""The digest of SmolLM2-135M and of a 1 GB Llama in bf16 on one thread, beside Megatron's method and only reading."""
 
 import hashlib
 from unittest import mock
@@ -9,6 +9,7 @@ import distgroups as dg
 from distgroups.sharding.checksum import find_not_finite, kernel, scan
 from distgroups.sharding.pieces import Piece
 from scripts.benchmarks.measuring import extra_megabytes, race, smol
+from tests.support import models
 
 READING = "reading (an int64 sum)"
 
@@ -51,5 +52,8 @@ if __name__ == "__main__":
     for name, work in digests(model).items():
         print(f"{name}: {extra_megabytes(work):.0f} MB of scratch memory")
     compare(model)
+    print("a Llama of 1 GB:")
+    sizes = {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 30}
+    compare(models.llama(**sizes, num_attention_heads=8).bfloat16())
     if torch.cuda.is_available():
         compare(model.cuda())

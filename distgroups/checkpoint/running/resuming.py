@@ -148,6 +148,8 @@ class Restore(contextlib.AbstractContextManager["Restore"]):
         with contextlib.ExitStack() as open_files:
             with ranks.fail_together(long_running=True):  # what follows runs the user's code, which may be collective
                 self._files = open_files.enter_context(RankFiles(folder))
+                if len(folder.manifest.files) == ranks.size:  # at a URL, all ranks then wait for this at one time
+                    self._files.own_file(ranks.members.index(ranks.rank))
             self._plans = self._check_models(job, layout, wanted)
             self._own = OwnState(self._files, objects, ranks)
             with ranks.fail_together(long_running=True):
