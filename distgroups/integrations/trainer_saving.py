@@ -16,6 +16,7 @@ from distgroups.backends.optimizers.loss_scales import EngineCounters
 from distgroups.backends.upstream import imported_class
 from distgroups.base.errors import BackendError, CheckpointError, DamagedCheckpointError, warn
 from distgroups.checkpoint.foreign.contents import ENGINE_COUNTERS
+from distgroups.checkpoint.saving.checks import DivergedError
 from distgroups.checkpoint.storage.claims import TakenOverError
 from distgroups.integrations import trainer_files
 from distgroups.integrations.monitor import Monitor
@@ -52,7 +53,7 @@ class Saver:
             self._save(folder, ranks)
         except (CheckpointError, BackendError) as error:
             # Only a rank that met the error knows its cause.
-            if ranks.reduce(_storage_has_failed(error), lambda by_rank: any(by_rank.values())):
+            if ranks.reduce(_must_keep_earlier_save(error), lambda by_rank: any(by_rank.values())):
                 raise
             with ranks.fail_together(long_running=True):
                 if ranks.is_first:
@@ -99,13 +100,14 @@ class Saver:
             )
 
 
-def _storage_has_failed(error: BaseException | None) -> bool:
-    """A full disk, an outage or a takeover. Another format would not help, and an earlier save must stay."""
+def _must_keep_earlier_save(error: BaseException | None) -> bool:
+    """A storage that fails, a takeover or NaN. Another format would not help."""
     if error is None:
         return False
     if isinstance(error, OSError):
         return error.errno not in _NOT_SUPPORTED
-    return isinstance(error, TakenOverError | DamagedCheckpointError) or _storage_has_failed(error.__cause__)
+    is_no_matter_of_format = isinstance(error, TakenOverError | DamagedCheckpointError | DivergedError)
+    return is_no_matter_of_format or _must_keep_earlier_save(error.__cause__)
 
 
 def _add_trainers_other_files(trainer: Any, folder: Path, ranks: Ranks) -> None:

@@ -5,6 +5,7 @@ import fractions
 import os
 import warnings
 from fractions import Fraction
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import distgroups as dg
 from distgroups.checkpoint.saving.file_writer import FileWriter
+from distgroups.checkpoint.split import totals
 from distgroups.checkpoint.storage.claims import Claim
 from distgroups.checkpoint.storage.locations import storage_at
 from distgroups.integrations.trainer_on_cpu import engage_cpu_ranks
@@ -216,6 +218,15 @@ def storage_fails(folder):
     for said, fault in faults.items():
         with pytest.raises(dg.CheckpointError, match=said):
             train_while(fault)
+        assert {path: path.read_bytes() for path in checkpoint.rglob("*.safetensors")} == saved
+    scan = totals.scan
+    harms = {
+        "did not read back": mock.patch.object(FileWriter, "write", lambda writer, data: write(writer, data + 1)),
+        "hold NaN": mock.patch.object(totals, "scan", lambda some: [one._replace(has_nan=True) for one in scan(some)]),
+    }
+    for said, harm in harms.items():
+        with harm, pytest.raises(dg.CheckpointError, match=said):
+            train("ddp", folder, max_steps=3)
         assert {path: path.read_bytes() for path in checkpoint.rglob("*.safetensors")} == saved
     with our_warnings() as warned:
         train_while(lambda: fail(errno.ENOSYS))

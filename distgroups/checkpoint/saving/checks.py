@@ -20,6 +20,10 @@ from distgroups.sharding.checksum import LATEST
 from distgroups.sharding.pieces import Piece
 
 
+class DivergedError(CheckpointError):
+    """A state with NaN was to replace a checkpoint without."""
+
+
 def scan_values(
     whole: WholeState, specs: Specs, pieces: Mapping[str, Piece], title: str, ranks: Ranks
 ) -> tuple[dict[str, Total], list[str]]:
@@ -42,7 +46,7 @@ def check_not_finite(totals: Mapping[str, Total], catalog: Catalog, allow_nan: b
             already_nan.update(read_manifest(storage, previous_id).nan_keys)
         newly_nan = [key for key in nan_keys if key not in already_nan]
         if newly_nan:
-            raise CheckpointError(
+            raise DivergedError(
                 f"{name_list(newly_nan)} hold NaN, so the checkpoint in {storage.path()} is not replaced. "
                 "Resume from it. To keep this state, save to another folder or pass allow_nan=True."
             )

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distgroups.base.errors import CheckpointError
+from distgroups.base.errors import CheckpointError, DamagedCheckpointError
 from distgroups.base.text import name_list
 from distgroups.checkpoint.format import names
 from distgroups.checkpoint.format.manifest import Description, Manifest
@@ -135,7 +135,7 @@ class StagedSave:
             found = [file_set.read_digests(own_turn, storage, progress) for file_set in self.file_sets]
             lost = [key for some in found for key, digest in some.items() if digest != totals[key].digest]
             if lost:
-                raise CheckpointError(
+                raise DamagedCheckpointError(
                     f"{name_list(lost)} did not read back from {storage.path()} as they were written. "
                     "The storage has lost or changed some bytes, or the model has changed during the save."
                 )

@@ -45,7 +45,7 @@ class Checkpoint:
     left_out: frozenset[str] = frozenset()  # the model's names that such a file is not meant to hold
     # What `convert` needs besides.
     written_by: str = "distgroups"  # for messages
-    side_files: Mapping[str, FileLocation | bytes] = field(default_factory=dict)  # such as a tokenizer, by name
+    side_files: Mapping[str, FileLocation] = field(default_factory=dict)  # such as a tokenizer, by name
     unread: Sequence[str] = ()  # what else the source holds
 
     @staticmethod
