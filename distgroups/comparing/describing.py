@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator
 
 from torch import nn
@@ -50,7 +51,7 @@ def _line_of(name: str, tensors: Tensors) -> str | None:
         forward = next((vars(cls)["forward"] for cls in classes if "forward" in vars(cls)), None)
         code = getattr(inspect.unwrap(forward), "__code__", None) if forward else None
         if code is not None and not str(getattr(forward, "__module__", "")).startswith("torch."):
-            return f"{code.co_filename}:{code.co_firstlineno}"
+            return sys.intern(f"{code.co_filename}:{code.co_firstlineno}")  # all layers have the same
     return None
 
 

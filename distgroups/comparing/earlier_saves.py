@@ -41,7 +41,7 @@ def _changed_by(event: str, arguments: tuple[Any, ...]) -> Iterable[Any]:
     """For Python's audit events. A `dir_fd` of -1 or None is no folder."""
     match event, arguments:
         case "open", (path, _, flags) if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
-            return [path]
+            return [] if isinstance(path, int) or os.path.isdir(path) else [path]  # a folder, for a file with no name
         case "os.remove" | "shutil.rmtree", (path, *folder):
             return [_in(path, *folder)]
         case "os.rename", (source, target, source_folder, target_folder):

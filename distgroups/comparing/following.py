@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ import torch
 from torch.optim import Optimizer
 
 from distgroups.base.text import byte_size, name_list
-from distgroups.comparing import record_file
-from distgroups.comparing.record import Step
-from distgroups.comparing.settings import CannotCompareError, RunFolder
-from distgroups.comparing.tensors import Slot, Tensors
+from distgroups.comparing.record import Record
+from distgroups.comparing.settings import CannotCompareError, RunFolder, read_json, write_json
+from distgroups.comparing.tensors import NamedPieces, Slot, Tensors
 from distgroups.comparing.weights import LeftWeights, leave_weights, sort_by_tensor
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import has_own_memory
@@ -55,19 +54,18 @@ def leave_parameters(folder: RunFolder, number: int, tensors: Tensors, ranks: Ra
         ) from error
 
 
-def prepare_for_followers(folder: RunFolder) -> None:
+def prepare_for_followers(folder: RunFolder, record: Record) -> None:
     """After the run that has left its weights."""
-    for step in folder.weights.iterdir():
-        sort_by_tensor(step)
+    for weights in folder.weights.iterdir():
+        sort_by_tensor(weights)
+    for step in record.steps:
+        rates = {name: tensor.options.get("lr") for name, tensor in step.tensors.items()}
+        write_json(_rates_file(folder, step.number), rates)
 
 
 class Follower:
     def __init__(self, leader: RunFolder) -> None:
         self._leader = leader
-        self._leaders_rates = [  # by step, and then by the name of a tensor
-            {name: tensor.options.get("lr") for name, tensor in step.tensors.items()}
-            for step in record_file.read(leader.record).steps
-        ]
         self._rates: dict[int, float] = {}  # the leader's, by the id of a group of this run
         self._own_rates: list[tuple[dict[str, Any], Any]] = []  # while they are replaced
 
@@ -75,39 +73,32 @@ class Follower:
         """Collective under ZeRO-3."""
         left = LeftWeights(self._leader.weights / str(number))
         tensors.live.free_gathered()
-        pieces = [
-            (slot.name, piece)
-            for slot in _handed_over(tensors, number)
-            for piece in (tensors.computed_with(slot), tensors.master(slot))
-            if piece is not None and has_own_memory(piece.data)
-        ]
-        missing = dict.fromkeys(name for name, piece in pieces if not left.has(name, piece))
+        missing: dict[str, None] = {}
+        with torch.no_grad():
+            for name, piece in _written_to(tensors, number):
+                if not left.copy_into(name, piece):
+                    missing[name] = None
+            if number == 1:
+                buffers = LeftWeights(_buffers_folder(self._leader))
+                for name, piece in tensors.buffers(only_persistent=True):
+                    buffers.copy_into(name, piece)
         if missing:
             raise CannotCompareError(
                 f"The job has no one whole tensor of the name and size of {name_list(missing, 3)}, so the two runs "
                 "cannot be given one start. Both must build the same model, with no parts placed on ranks by hand."
             )
-        with torch.no_grad():
-            for name, piece in pieces:
-                left.copy_into(name, piece)
-            if number == 1:
-                buffers = LeftWeights(_buffers_folder(self._leader))
-                for name, piece in tensors.buffers(only_persistent=True):
-                    if buffers.has(name, piece):
-                        buffers.copy_into(name, piece)
         tensors.live.gather_again(frozenset(ranks.members))
 
-    def choose_rates(self, step: Step, tensors: Tensors) -> None:
-        """A group takes the leader's rate if that is one for all of its tensors."""
+    def choose_rates(self, number: int, tensors: Tensors) -> Mapping[int, float]:
+        """A group takes the leader's rate if that is one for all of its tensors. Returns them, by the group's id."""
+        leaders_rates = read_json(_rates_file(self._leader, number))
         rates_by_group: dict[int, set[Any]] = {}
         for slot in tensors.stepped_slots():
-            rate = self._leaders_rates[step.number - 1].get(slot.name)
-            rates_by_group.setdefault(id(tensors.group_of(slot)), set()).add(rate)
+            rates_by_group.setdefault(id(tensors.group_of(slot)), set()).add(leaders_rates.get(slot.name))
         self._rates = {
             group: rate for group, (rate, *others) in rates_by_group.items() if isinstance(rate, float) and not others
         }
-        for slot in tensors.stepped_slots():
-            step.tensor(slot.name).applied_lr = self._rates.get(id(tensors.group_of(slot)))
+        return self._rates
 
     def apply_rates(self, optimizer: Optimizer) -> None:
         self._own_rates = [(group, group["lr"]) for group in optimizer.param_groups if id(group) in self._rates]
@@ -126,9 +117,20 @@ def _handed_over(tensors: Tensors, number: int) -> Iterable[Slot]:
     return [slot for slot in tensors.slots if number == 1 or slot.param.requires_grad]
 
 
+def _written_to(tensors: Tensors, number: int) -> NamedPieces:
+    for slot in _handed_over(tensors, number):
+        for piece in (tensors.computed_with(slot), tensors.master(slot)):
+            if piece is not None and has_own_memory(piece.data):
+                yield slot.name, piece
+
+
 def _whole_bytes(tensors: Tensors, number: int) -> int:
     pieces = (piece for _, piece in tensors.weights(_handed_over(tensors, number)))
     return sum(math.prod(piece.region.frame) * piece.data.element_size() for piece in pieces)
+
+
+def _rates_file(folder: RunFolder, number: int) -> Path:
+    return folder.weights / str(number) / "rates.json"
 
 
 def _buffers_folder(folder: RunFolder) -> Path:

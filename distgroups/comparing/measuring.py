@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from distgroups.backends.hooks.gradients import uses_tf32
-from distgroups.comparing.record import MAX_PASSES, Batch, Precision, Record, Step, own_magnitudes, own_sketches
+from distgroups.comparing.record import MAX_PASSES, Batch, Precision, Record, Step
 from distgroups.comparing.samples import Delivery
 from distgroups.comparing.tensors import Slot, Tensors
+from distgroups.comparing.terms import Group, Terms, own_magnitudes, own_term
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece
 from distgroups.sharding.sketch import SIZE, Sketch, seed_of, sketch
@@ -29,15 +31,16 @@ def note_precision(record: Record, dtype: torch.dtype, uses_tf32: bool = False) 
 class Measurement:
     """Nothing here is collective, but to read a DTensor's gradient that has yet to be summed."""
 
-    def __init__(self, record: Record, number: int, is_reference: bool) -> None:
-        self.step = Step(number)
+    def __init__(self, record: Record, terms: Terms, number: int, is_reference: bool) -> None:
+        self.step = Step(number)  # its tensors and buffers go to `terms`
         self.passes: list[Sketch | None] = []  # of each backward pass, summed over the tensors
         self.order: dict[str, None] = {}  # in which the tensors got their gradients
         self.engine_scale: float | None = None  # by which an engine has multiplied the loss of this pass
         self._record = record
+        self._terms = terms
         self._is_reference = is_reference
-        self._from_autograd: dict[str, Sketch] = {}
-        self._before_clipping: set[str] = set()  # the tensors whose gradients were taken there
+        self._from_autograd: set[str] = set()  # the tensors whose gradients were taken there
+        self._before_clipping: set[str] = set()  # likewise
 
     @property
     def has_clipped(self) -> bool:
@@ -58,7 +61,9 @@ class Measurement:
             self.passes[-1] = None
         elif self._is_reference and self.engine_scale is not None:
             term = sketch(Piece.whole(gradient), seed_of(name)) / self.engine_scale
-            self._from_autograd[name] = self._from_autograd.get(name, 0.0) + term
+            earlier = self._terms.get(name, "gradient") if name in self._from_autograd else None
+            self._terms.put(name, "gradient", term if earlier is None else earlier + term)
+            self._from_autograd.add(name)
         elif self.passes[-1] is not None:
             self.passes[-1] += sketch(Piece.whole(gradient), seed_of(name))
 
@@ -68,9 +73,13 @@ class Measurement:
         self._take_gradients(tensors, slots, 1 / tensors.gradient_scale(), ranks)
         self._before_clipping.update(slot.name for slot in slots)
 
+    def take_buffers(self, tensors: Tensors, ranks: Ranks) -> None:
+        for name, piece in tensors.buffers():
+            self._terms.put(name, "buffer", own_term(name, piece, ranks))
+
     def take_weights(self, tensors: Tensors, ranks: Ranks) -> None:
-        for name, weight in own_sketches(tensors.weights(tensors.slots), ranks).items():
-            self.step.tensor(name).weight = weight
+        for name, piece in tensors.weights(tensors.slots):
+            self._terms.put(name, "weight", own_term(name, piece, ranks))
 
     def before_step(self, tensors: Tensors, is_engines: bool, ranks: Ranks) -> None:
         """`tensors` know only the optimizer that is about to step."""
@@ -79,34 +88,29 @@ class Measurement:
             return
         scale = 1 / (tensors.gradient_scale() * tensors.stepped[id(slots[0].param)].adapter.pending_loss_scale())
         self._take_gradients(tensors, slots, scale, ranks)
-        clipped_slots = [slot for slot in slots if slot.name in self._before_clipping]
-        clipped = own_sketches(tensors.gradients(clipped_slots), ranks, scale)
-        options = {}
-        for slot in slots:
+        if not is_engines:  # which clips inside its step
+            self._take_clipped(tensors, slots, scale, ranks)
+
+    def take_groups(self, tensors: Tensors, applied_rates: Mapping[int, float]) -> None:
+        """As the optimizer is about to step. `applied_rates` are by the id of a parameter group."""
+        names_by_group = defaultdict(list)
+        for slot in tensors.stepped_slots():
             adapter, held = tensors.stepped[id(slot.param)]
-            key = id(adapter), held.group_index
-            if key not in options:
-                options[key] = adapter.options(held.group_index)
-            tensor = self.step.tensor(slot.name)
-            tensor.options = options[key]
-            if not is_engines:
-                tensor.clipped = clipped.get(slot.name, tensor.gradient)
-            elif slot.name in self._from_autograd:  # so that a fault of the engine is not repeated in the reference
-                tensor.gradient = self._from_autograd[slot.name]
-            if slot.name in self._record.tensors:
-                facts = self._record.tensors[slot.name]
-                facts.optimizer = type(adapter.delegate(held.group_index)).__name__
-                facts.group = adapter.group_title(held.group_index)
+            names_by_group[adapter, held.group_index].append(slot.name)
+        for (adapter, index), names in names_by_group.items():
+            applied_rate = applied_rates.get(id(adapter.param_groups[index]))
+            self._terms.put_group(Group(adapter.options(index), applied_rate, names))
+            optimizer, title = type(adapter.delegate(index)).__name__, adapter.group_title(index)
+            for facts in filter(None, map(self._record.tensors.get, names)):
+                facts.optimizer, facts.group = optimizer, title
 
     def inside_engines_step(self, tensors: Tensors, optimizer: Optimizer, ranks: Ranks) -> None:
-        for name, clipped in own_sketches(tensors.gradients_being_used(optimizer), ranks).items():
-            self.step.tensor(name).clipped = clipped
+        for name, piece in tensors.gradients_being_used(optimizer):
+            self._terms.put(name, "clipped", own_term(name, piece, ranks))
 
     def after_step(self, tensors: Tensors, ranks: Ranks) -> None:
-        for name, weight in own_sketches(tensors.weights(tensors.stepped_slots()), ranks).items():
-            tensor = self.step.tensor(name)
-            if tensor.weight is not None:
-                tensor.update = weight - tensor.weight
+        for name, piece in tensors.weights(tensors.stepped_slots()):
+            self._terms.put_update(name, own_term(name, piece, ranks))
 
     def take_batches(self, deliveries: list[Delivery], ranks: Ranks) -> None:
         for micro_step, (gradient, delivery) in enumerate(itertools.zip_longest(self.passes, deliveries)):
@@ -117,7 +121,15 @@ class Measurement:
             self.step.batches.append(batch)
 
     def _take_gradients(self, tensors: Tensors, slots: Iterable[Slot], scale: float, ranks: Ranks) -> None:
-        for named_piece in tensors.gradients(slot for slot in slots if slot.name not in self._before_clipping):
-            name = named_piece[0]
-            self.step.tensor(name).gradient = own_sketches([named_piece], ranks, scale)[name]
-            self.step.tensor(name).magnitudes = own_magnitudes([named_piece], ranks, scale)[name]
+        for name, piece in tensors.gradients(slot for slot in slots if slot.name not in self._before_clipping):
+            if name not in self._from_autograd:  # so that a fault of the engine is not repeated in the reference
+                self._terms.put(name, "gradient", own_term(name, piece, ranks, scale))
+            self._terms.put(name, "magnitudes", own_magnitudes(piece, ranks, scale))
+
+    def _take_clipped(self, tensors: Tensors, slots: list[Slot], scale: float, ranks: Ranks) -> None:
+        for slot in slots:
+            gradient = self._terms.get(slot.name, "gradient")
+            if gradient is not None:
+                self._terms.put(slot.name, "clipped", gradient)
+        for name, piece in tensors.gradients(slot for slot in slots if slot.name in self._before_clipping):
+            self._terms.put(name, "clipped", own_term(name, piece, ranks, scale))

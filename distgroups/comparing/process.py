@@ -22,7 +22,7 @@ from distgroups.backends.hooks.training_events import Action
 from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.base.errors import DistgroupsError
 from distgroups.base.patches import Patches
-from distgroups.comparing import draws, record_file, samples
+from distgroups.comparing import draws, samples
 from distgroups.comparing.earlier_saves import protect_earlier_saves
 from distgroups.comparing.recording import Recording
 from distgroups.comparing.scratch import Scratch
@@ -37,7 +37,7 @@ from distgroups.comparing.settings import (
     process_name,
     write_json,
 )
-from distgroups.comparing.totals import add_up
+from distgroups.comparing.totals import has_all_parts, leave_part
 from distgroups.watching.models import remember_modules_before_freezing
 
 _PATIENCE = 120.0  # seconds that a rank waits for the others to reach the last step
@@ -126,7 +126,7 @@ class RecordedProcess:
         if self._is_finished or not self._recording.record.steps:
             return
         self._is_finished = True
-        if self._folder.record.exists():
+        if has_all_parts(self._folder.parts):
             raise CannotCompareError("The command trains more than once. Compare each of its jobs by itself.")
         record, ranks = self._recording.record, open_ranks("compare", None, _PATIENCE)
         if ranks.size < int(os.environ.get("WORLD_SIZE", 1)):
@@ -140,11 +140,9 @@ class RecordedProcess:
         record.ranks = ranks.size
         if self._settings.leaves_samples:
             self._leave_samples(ranks.rank)
-        whole = add_up(record, ranks, self._recording.device)
         with ranks.fail_together():
             self._wait_for_saves()
-            if ranks.is_first:
-                record_file.write(whole, self._folder.record)
+        leave_part(self._folder.parts, record, self._recording.terms, ranks, self._recording.device)
         if ranks.size > 1:
             dist.barrier()  # the first rank may host the store, which the others are still reading
 

@@ -1,15 +1,13 @@
-"""What is kept of a run, to compare it with another. A rank fills in its own part, and `totals.add_up` joins them."""
+"""What is kept of a run, to compare it with another. `totals` makes it of the ranks' parts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distgroups.catalog.entry import Entry
-from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.pieces import Piece, dtype_name
-from distgroups.sharding.sketch import Magnitudes, Sketch, magnitudes, seed_of, sketch
+from distgroups.sharding.pieces import dtype_name
+from distgroups.sharding.sketch import Magnitudes, Sketch
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Place = Literal["model", "data", "loss", "backward", "early clip", "clip", "step", "scheduler"]
@@ -18,7 +16,7 @@ Place = Literal["model", "data", "loss", "backward", "early clip", "clip", "step
 MAX_PASSES = 128
 
 
-@dataclass
+@dataclass(slots=True)
 class Tensor:
     """What does not change about a parameter or a buffer."""
 
@@ -36,7 +34,7 @@ class Tensor:
         return cls(entry.shape, dtype_name(entry.dtype), entry.role, entry.layer)
 
 
-@dataclass
+@dataclass(slots=True)
 class TensorStep:
     """One parameter in one step. What is None was not there, or could not be seen."""
 
@@ -102,17 +100,3 @@ class Record:
     model: str = ""  # the name of its class
     backends: tuple[str, ...] = ()  # that hold its parameters
     versions: dict[str, str] = field(default_factory=dict)  # of the libraries that the script loaded
-
-
-def own_sketches(pieces: Iterable[tuple[str, Piece]], ranks: Ranks, scale: float = 1.0) -> dict[str, Sketch]:
-    """This rank's terms of the named tensors' sketches, times `scale`. Of several replicas only the first counts."""
-    return {name: scale * sketch(_counted(piece, ranks), seed_of(name)) for name, piece in pieces}
-
-
-def own_magnitudes(pieces: Iterable[tuple[str, Piece]], ranks: Ranks, scale: float = 1.0) -> dict[str, Magnitudes]:
-    """As `own_sketches`, for `TensorStep.magnitudes`."""
-    return {name: magnitudes(_counted(piece, ranks), scale) for name, piece in pieces}
-
-
-def _counted(piece: Piece, ranks: Ranks) -> Piece:
-    return piece if ranks.is_first_replica(piece.replicas) else Piece.whole(piece.data.new_empty(0))

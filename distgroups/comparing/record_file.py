@@ -6,6 +6,7 @@ The JSON has the format's name, its version and the record. In place of an array
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import uuid
@@ -89,12 +90,16 @@ def _read_archive(archive: zipfile.ZipFile, path: str | os.PathLike[str]) -> Rec
             "Upgrade distgroups, or make the record again."
         )
     numbers = np.frombuffer(_member(archive, _NUMBERS), dtype="<f8")
-    # Only a type around a dataclass can be given a config.
-    adapter = pydantic.TypeAdapter(list[Record], config={"arbitrary_types_allowed": True, "extra": "forbid"})
-    (record,) = adapter.validate_python([_with_arrays(document["record"], numbers)])
+    (record,) = _validator().validate_python([_with_arrays(document["record"], numbers)])
     for problem in _problems(record):
         raise ValueError(problem)
     return record
+
+
+@functools.cache
+def _validator() -> pydantic.TypeAdapter[list[Record]]:
+    """Only a type around a dataclass can be given a config."""
+    return pydantic.TypeAdapter(list[Record], config={"arbitrary_types_allowed": True, "extra": "forbid"})
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:

@@ -24,10 +24,11 @@ from distgroups.comparing import following, noise
 from distgroups.comparing.describing import describe_model
 from distgroups.comparing.draws import Draws
 from distgroups.comparing.measuring import Measurement, note_precision
-from distgroups.comparing.record import Place, Record, own_sketches
+from distgroups.comparing.record import Place, Record
 from distgroups.comparing.samples import SampleLog
 from distgroups.comparing.settings import CannotCompareError, RunFolder, RunSettings
 from distgroups.comparing.tensors import Tensors
+from distgroups.comparing.terms import Terms
 from distgroups.comparing.trained import Trained
 from distgroups.ranks.collectives import Ranks
 
@@ -37,10 +38,11 @@ _CHANGES_WEIGHTS = (Action.WRAP, Action.CAST_WRAPPED, Action.REPLACE_PARAMETERS,
 
 
 class Recording(training_events.IdleListener):
-    """`step_ended` is called after each step that is added to `record`."""
+    """`step_ended` is called after each step that is added to `record` and `terms`."""
 
     def __init__(self, settings: RunSettings, hooks: QuietHooks, step_ended: Callable[[], None]) -> None:
         self.record = Record(follows=settings.follows is not None)
+        self.terms = Terms()
         self.draws = Draws()
         self.samples = SampleLog(RunFolder(settings.folder).samples)
         self.device: torch.device | None = None
@@ -97,7 +99,7 @@ class Recording(training_events.IdleListener):
         if self._settings.leaves_weights and self.number == 1:
             following.leave_buffers(RunFolder(self._settings.folder), tensors, self.ranks)
         if self.number == 1 or not self._settings.is_altered:
-            self._measurement.step.buffers = own_sketches(tensors.buffers(), self.ranks)
+            self._measurement.take_buffers(tensors, self.ranks)
         self.device = tensors.live.accelerator_device()
         self.draws.begin(self.device)
 
@@ -170,7 +172,8 @@ class Recording(training_events.IdleListener):
                 f"Pass --steps {self.number - 1}."
             )
         self._trained.add(optimizer)
-        everything, tensors = self._trained.tensors(), self._trained.tensors(optimizer)
+        tensors = self._trained.tensors(optimizer)
+        everything = tensors if len(self._trained.optimizers()) == 1 else self._trained.tensors()
         if everything is None or tensors is None:
             raise CannotCompareError("The optimizer's tensors are in no torch.nn.Module. Put them in one.")
         if not self._measurement.passes and next(tensors.gradients(tensors.stepped_slots()), None) is None:
@@ -180,10 +183,10 @@ class Recording(training_events.IdleListener):
             self._take_weights(everything)
         self._measurement.before_step(tensors, self._trained.has_engine(optimizer), self.ranks)
         self._stepping = tensors
-        if self._follower is not None:
-            self._follower.choose_rates(self._measurement.step, tensors)
-            if not self._trained.has_engine(optimizer):
-                self._follower.apply_rates(optimizer)
+        rates = {} if self._follower is None else self._follower.choose_rates(self.number, tensors)
+        self._measurement.take_groups(tensors, rates)
+        if self._follower is not None and not self._trained.has_engine(optimizer):
+            self._follower.apply_rates(optimizer)
 
     def after_step(self, optimizer: Optimizer, was_skipped: bool | torch.Tensor) -> None:
         if self._stepping is None:
@@ -235,6 +238,7 @@ class Recording(training_events.IdleListener):
         if self.number == 1:
             self._first_optimizers.update(self._trained.optimizers())
         record.steps.append(measurement.step)
+        self.terms.end_step()
         self._skips = 0
         self._start_over()
         self._step_ended()
@@ -247,6 +251,7 @@ class Recording(training_events.IdleListener):
                 f"The loss scaler has skipped {_MOST_SKIPS} steps in a row. `distgroups watch` finds the cause."
             )
         self.samples.drop_step()
+        self.terms.drop_step()
         self._start_over()
 
     def _start_over(self) -> None:
@@ -270,7 +275,7 @@ class Recording(training_events.IdleListener):
                 loss_line.keep_stacks_after(self._hooks, module, self._until_backward)
 
     def _new_measurement(self) -> Measurement:
-        return Measurement(self.record, self.number, is_reference=self._settings.alone is not None)
+        return Measurement(self.record, self.terms, self.number, is_reference=self._settings.alone is not None)
 
     def _note_lines_of_pass(self, loss: Any) -> None:
         lines = self.record.lines

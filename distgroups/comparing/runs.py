@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from distgroups.base.report import Finding, Report
-from distgroups.comparing import record_file
 from distgroups.comparing.doubts import with_doubts
 from distgroups.comparing.following import prepare_for_followers
 from distgroups.comparing.judging import Kind, Verdict, codes, judge
@@ -19,6 +18,7 @@ from distgroups.comparing.noise import precision_to_disturb, with_noise
 from distgroups.comparing.record import Record
 from distgroups.comparing.scratch import Scratch
 from distgroups.comparing.settings import Alone, CannotCompareError, Feed, RunFolder, RunSettings, read_json
+from distgroups.comparing.totals import has_all_parts, join_parts
 
 Launch = Callable[[RunSettings], int]  # it returns the exit status, which is 0 for a run that was cut off
 
@@ -157,9 +157,9 @@ class Comparison:
         reasons = dict.fromkeys(path.read_text() for path in sorted(folder.reasons.iterdir()))
         if reasons:
             raise CannotCompareError("\n".join(reasons))
-        if not folder.record.exists():
+        if not has_all_parts(folder.parts):
             raise CannotCompareError(_why_no_record(title, status))
-        record = record_file.read(folder.record)
+        record = join_parts(folder.parts)
         if self.job_record is None:  # each kind of comparison begins with the job
             self.job_record = record
         if status != 0:
@@ -173,7 +173,8 @@ class Comparison:
             raise CannotCompareError(
                 f"{title.capitalize()} ended after step {len(record.steps)}. Pass --steps {len(record.steps)}."
             )
-        prepare_for_followers(folder)
+        if settings.leaves_weights:
+            prepare_for_followers(folder, record)
         return record
 
 

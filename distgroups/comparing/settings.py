@@ -72,7 +72,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.settings = self.path / "settings.json"
-        self.record = self.path / "record"
+        self.parts = self.path / "parts"  # of its record
         self.waiting = self.path / "waiting"  # a file for each process that waits to be ended
         self.may_end = self.path / "may-end"  # it is there once the command has ended all that it can reach
         self.feed = self.path / "feed.json"

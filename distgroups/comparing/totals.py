@@ -1,61 +1,101 @@
-"""Join the ranks' records into one. Sketches go through one all-reduce, and each description through the store once."""
+"""Make one record of the ranks' parts. No rank ever holds it: they leave files, and the command joins those.
+
+Sketches are added up by an all-reduce for each few hundred tensors, and the first rank writes the sums as they come.
+Each rank writes down its own batches. Of ranks that have the same tensors, only the first describes them.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import json
+import operator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from distgroups.comparing.record import MAX_PASSES, Batch, RandomState, Record, Step, Tensor, TensorStep
+from distgroups.comparing import record_file
+from distgroups.comparing.record import MAX_PASSES, Record, Step, Tensor
+from distgroups.comparing.settings import read_json, write_json
+from distgroups.comparing.terms import NUMBER, ROW, Group, Terms, quantities_in
 from distgroups.ranks.collectives import Ranks
 from distgroups.ranks.hashes import short_hash
-from distgroups.sharding.all_to_all import AllToAll
-from distgroups.sharding.sketch import MAGNITUDES, SIZE
-from distgroups.sharding.transfer import BUCKET_BYTES
 
-_SUMMED = {"weight": SIZE, "gradient": SIZE, "clipped": SIZE, "update": SIZE, "magnitudes": len(MAGNITUDES)}
+_ROWS_AT_ONCE = 256  # 2.5 MB
+_SUMS = "sums"  # rows as in `Terms`: step after step, with one for each name
+_CONTENTS = "contents.json"  # it is written last
+_FIELDS_OF = operator.attrgetter(*(field.name for field in dataclasses.fields(Tensor)))  # `astuple` would copy each
 
 
-def add_up(own: Record, ranks: Ranks, device: torch.device | None = None) -> Record:
-    """Collective. The first rank gets the whole record. Ranks may hold other tensors, as a pipeline's stages do.
+class _Contents(NamedTuple):
+    names: list[str]  # of the tensors of all ranks
+    ranks: list[int]
+    describers: list[int]
 
-    The steps of `own` are emptied on the way, so that a rank never holds two records.
-    NCCL needs this rank's `device`, unless the script has set it.
+
+def leave_part(folder: Path, own: Record, terms: Terms, ranks: Ranks, device: torch.device | None = None) -> None:
+    """Collective. The ranks have taken the same steps, and may hold other tensors, as a pipeline's stages do.
+
+    The steps of `own` have no tensors: those are in `terms`. NCCL needs this rank's `device`, unless the script has
+    set it.
     """
-    numbers = sorted(map(int, _union({str(step.number): None for step in own.steps}, ranks)))
-    facts = _union({name: dataclasses.asdict(tensor) for name, tensor in own.tensors.items()}, ranks)
-    lines: dict[Any, str] = own.lines
-    whole = Record(
-        ranks=own.ranks,
-        accumulation=own.accumulation,
-        precision=own.precision,
-        tensors={name: Tensor(**{**fields, "shape": tuple(fields["shape"])}) for name, fields in facts.items()},
-        lines=_union(lines, ranks),
-        batch_dependence=list(_union(dict.fromkeys(own.batch_dependence), ranks)),
-        not_compared=list(_union(dict.fromkeys(own.not_compared), ranks)),
-        unseen=list(_union(dict.fromkeys(own.unseen), ranks)),
-        follows=own.follows,
-        model=own.model,
-        backends=tuple(_union(dict.fromkeys(own.backends), ranks)),
-        versions=own.versions,
-    )
-    own_steps = {step.number: step for step in own.steps}
-    for number in numbers:
-        own_step = own_steps.get(number, Step(number))
-        step = _describe(own_step, ranks, device)
-        _add_sketches(own_step, step, ranks, device)
-        whole.steps.append(step)
+    describers = ranks.reduce(_outline(own, terms), _first_with_each_value)
+    names = terms.names
+    if len(describers) > 1:
+        names = ranks.reduce(names if ranks.rank in describers else [], _union_in_order)
+    with ranks.fail_together():
+        folder.mkdir(exist_ok=True)
+        record_file.write(dataclasses.replace(own, tensors={}), folder / f"{ranks.rank}.record")
+        if ranks.rank in describers:
+            described = ([name, *_FIELDS_OF(tensor)] for name, tensor in own.tensors.items())
+            _write_lines(folder / f"{ranks.rank}.tensors", described)
+            _write_lines(folder / f"{ranks.rank}.groups", terms.groups())
+    sums = (ranks.all_reduce_floats(rows, device) for rows in _own_rows(terms, len(own.steps), names))
+    if ranks.is_first:
+        with (folder / _SUMS).open("xb") as file:
+            file.writelines(rows.data for rows in sums)
+        write_json(folder / _CONTENTS, _Contents(names, ranks.members, describers))
+    else:
+        for _ in sums:
+            pass
+    ranks.barrier()  # the run may be ended as soon as one rank returns
+
+
+def has_all_parts(folder: Path) -> bool:
+    return (folder / _CONTENTS).exists()
+
+
+def join_parts(folder: Path) -> Record:
+    """Where ranks differ in what they say of one thing, the first counts."""
+    contents = _Contents(*read_json(folder / _CONTENTS))
+    whole = _joined([record_file.read(folder / f"{rank}.record") for rank in contents.ranks])
+    for step, name, row in _summed_rows(folder, whole.steps, contents.names):
+        for quantity, values in quantities_in(row):
+            if quantity == "buffer":
+                step.buffers[name] = values
+            else:
+                setattr(step.tensor(name), quantity, values)
+    for rank in contents.describers:
+        for name, shape, *others in _read_lines(folder / f"{rank}.tensors"):
+            whole.tensors.setdefault(name, Tensor(tuple(shape), *others))
+        for step, groups in zip(whole.steps, _read_lines(folder / f"{rank}.groups"), strict=True):
+            for fields in groups:
+                _add_options(step, Group(*fields))
     return whole
 
 
-def _union(own: dict[Any, Any], ranks: Ranks) -> dict[Any, Any]:
-    """Every rank's keys, each with the value of the first rank that has it. Of ranks with the same keys, one sends."""
-    senders = ranks.reduce(short_hash(sorted(own)), _first_with_each_value)
-    return dict(ranks.reduce(own if ranks.rank in senders else {}, _first_value_of_each_key))
+def _outline(own: Record, terms: Terms) -> str:
+    """The same on ranks that have the same tensors in the same order, and step the same of them."""
+    stepped = [short_hash([group.names for group in groups]) for groups in terms.groups()]
+    return short_hash([short_hash(terms.names), short_hash(list(own.tensors)), stepped])
+
+
+def _own_rows(terms: Terms, steps: int, names: list[str]) -> Iterator[np.ndarray]:
+    for step_index in range(steps):
+        for start in range(0, len(names), _ROWS_AT_ONCE):
+            yield terms.rows(step_index, names[start : start + _ROWS_AT_ONCE])
 
 
 def _first_with_each_value(values: dict[int, str]) -> list[int]:
@@ -65,74 +105,52 @@ def _first_with_each_value(values: dict[int, str]) -> list[int]:
     return list(first.values())
 
 
-def _first_value_of_each_key(parts: dict[int, dict[str, Any]]) -> list[tuple[str, Any]]:
-    union: dict[str, Any] = {}
-    for rank in sorted(parts):
-        for key, value in parts[rank].items():
-            union.setdefault(key, value)
-    return list(union.items())
+def _union_in_order(names: dict[int, list[str]]) -> list[str]:
+    return _union(names[rank] for rank in sorted(names))
 
 
-def _describe(own: Step, ranks: Ranks, device: torch.device | None) -> Step:
-    """The whole step, without its sketches."""
-    step = Step(own.number)
-    step.tensors = {name: TensorStep() for name in _union(dict.fromkeys(own.tensors), ranks)}
-    step.buffers = {name: np.zeros(SIZE) for name in _union(dict.fromkeys(own.buffers), ranks)}
-    settings = {name: [one.options, one.applied_lr] for name, one in own.tensors.items() if one.options}
-    for name, (options, applied_lr) in _union(settings, ranks).items():
-        step.tensors[name].options = options
-        step.tensors[name].applied_lr = applied_lr
-    message = {
-        "batches": [[batch.rank, batch.micro_step, batch.samples, batch.tokens] for batch in own.batches],
-        "random": [dataclasses.asdict(state) for state in own.random],
-        "is_skipped": own.is_skipped,
-    }
-    for part in _passes_of_all(message, ranks, device):
-        for rank, micro_step, samples, tokens in part["batches"]:
-            step.batches.append(Batch(rank, micro_step, tuple(samples), tokens))
-        step.random += [RandomState(**state) for state in part["random"]]
-        step.is_skipped |= part["is_skipped"]
-    return step
+def _union(lists: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(item for items in lists for item in items))
 
 
-def _passes_of_all(message: dict[str, Any], ranks: Ranks, device: torch.device | None) -> list[dict[str, Any]]:
-    """Each rank needs a few, to add up their sketches. Many go to the first alone: all would read all, in the store."""
-
-    def if_few(messages: dict[int, Any]) -> list[Any] | None:
-        are_few = sum(len(one["batches"]) for one in messages.values()) <= MAX_PASSES
-        return [messages[rank] for rank in sorted(messages)] if are_few else None
-
-    few = ranks.reduce(message, if_few)
-    if few is not None:
-        return few
-    if ranks.size == 1:
-        return [message]
-    return AllToAll(None, BUCKET_BYTES, device).gather_objects(message, ranks.members[0])
+def _joined(parts: list[Record]) -> Record:
+    return dataclasses.replace(
+        parts[0],
+        steps=[_joined_step(steps) for steps in zip(*(part.steps for part in parts), strict=True)],
+        lines={place: line for part in reversed(parts) for place, line in part.lines.items()},
+        batch_dependence=_union(part.batch_dependence for part in parts),
+        not_compared=_union(part.not_compared for part in parts),
+        unseen=_union(part.unseen for part in parts),
+        backends=tuple(_union(part.backends for part in parts)),
+    )
 
 
-def _add_sketches(own: Step, step: Step, ranks: Ranks, device: torch.device | None) -> None:
-    """A row for each sketch that some rank may have. Its last column counts the ranks that do."""
-    fields = [(holder, field) for holder, field, _ in _fields(own, step)]
-    rows = np.zeros((len(fields) + len(step.buffers), SIZE + 1))
-    terms = itertools.chain((term for _, _, term in _fields(own, step)), map(own.buffers.get, step.buffers))
-    for row, term in zip(rows, terms, strict=True):
-        if term is not None:
-            row[: len(term)] = term
-            row[-1] = 1
-    own.tensors.clear()
-    rows = ranks.all_reduce_floats(rows, device)
-    for (holder, field), row in zip(fields, rows[: len(fields)], strict=True):
-        if row[-1]:
-            setattr(holder, field, row[: _SUMMED[field]].copy())
-    step.buffers = dict(zip(step.buffers, rows[len(fields) :, :SIZE].copy(), strict=True))
+def _joined_step(parts: tuple[Step, ...]) -> Step:
+    batches = [batch for part in parts for batch in part.batches]
+    if len(batches) > MAX_PASSES:
+        batches = [dataclasses.replace(batch, gradient=None) for batch in batches]
+    random = [state for part in parts for state in part.random]
+    return Step(parts[0].number, batches=batches, random=random, is_skipped=any(part.is_skipped for part in parts))
 
 
-def _fields(own: Step, step: Step) -> Iterator[tuple[TensorStep | Batch, str, np.ndarray | None]]:
-    """Each field of the whole step that is a sum, with this rank's term of it."""
-    for name, tensor in step.tensors.items():
-        for field in _SUMMED:
-            yield tensor, field, getattr(own.tensors.get(name), field, None)
-    if len(step.batches) <= MAX_PASSES:  # above that, only the first rank has any
-        own_passes = {(batch.rank, batch.micro_step): batch.gradient for batch in own.batches}
-        for batch in step.batches:
-            yield batch, "gradient", own_passes.get((batch.rank, batch.micro_step))
+def _summed_rows(folder: Path, steps: list[Step], names: list[str]) -> Iterator[tuple[Step, str, np.ndarray]]:
+    with (folder / _SUMS).open("rb") as file:
+        for step in steps:
+            for name in names:
+                yield step, name, np.frombuffer(file.read(ROW * NUMBER.itemsize), NUMBER)
+
+
+def _add_options(step: Step, group: Group) -> None:
+    for tensor in map(step.tensor, group.names):
+        if not tensor.options:
+            tensor.options, tensor.applied_lr = group.options, group.applied_lr
+
+
+def _write_lines(path: Path, values: Iterable[Any]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(value) + "\n" for value in values)
+
+
+def _read_lines(path: Path) -> Iterator[Any]:
+    with path.open() as file:
+        yield from map(json.loads, file)

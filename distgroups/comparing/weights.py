@@ -67,14 +67,12 @@ class LeftWeights:
         self._folder = folder
         self._lines: dict[str, int] = read_json(folder / _LINES) if folder.exists() else {}
 
-    def has(self, name: str, piece: Piece) -> bool:
-        """Whether all of a tensor of that name and size was left, and only once: ranks may each have their own."""
+    def copy_into(self, name: str, piece: Piece) -> bool:
+        """False unless all of a tensor of that name and size was left, and only once: ranks may each have their own."""
         numel, blocks = math.prod(piece.region.frame), self._blocks_of(name)
         has_its_size = all(math.prod(block.region.frame) == numel for block in blocks)
-        return has_its_size and sum(block.region.numel for block in blocks) == numel
-
-    def copy_into(self, name: str, piece: Piece) -> None:
-        blocks = self._blocks_of(name)
+        if not has_its_size or sum(block.region.numel for block in blocks) != numel:
+            return False
         starts = [block.start for block in blocks]
         for wanted in piece.blocks(_BLOCK):
             start, end = wanted.region.start, wanted.region.start + wanted.region.span
@@ -87,6 +85,7 @@ class LeftWeights:
             for block in near:
                 _box_in(stretch, first, block.region).copy_(self._read(block))
             wanted.data.copy_(_box_in(stretch, first, wanted.region))
+        return True
 
     def _blocks_of(self, name: str) -> list[_Block]:
         """In the order of their starts."""

@@ -24,7 +24,7 @@ class LaunchFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "log"
-        self.record = path / "record"
+        self.parts = path / "parts"  # of the record
         self._job = path / "job.json"
         self._errors = path / "errors.jsonl"
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ import torch
 from torch import nn
 
 from distgroups.backends import LiveModel, open_optimizers
-from distgroups.comparing.record import Batch, Record, Step, Tensor, own_magnitudes, own_sketches
+from distgroups.comparing.record import Batch, Record, Step, Tensor
+from distgroups.comparing.terms import Group, Terms, own_magnitudes, own_term
+from distgroups.comparing.totals import join_parts, leave_part
 from distgroups.planning import Plan
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, dtype_name
@@ -23,7 +27,8 @@ _OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum")
 class Recorder:
     def __init__(self, plan: Plan, model: nn.Module, optimizers: Any, ranks: Ranks, precision: str) -> None:
         tensors = {entry.name: Tensor.of(entry) for entry in plan.catalog}
-        self.record = Record(ranks.size, precision="bf16" if precision == "bf16" else "fp32", tensors=tensors)
+        self._record = Record(ranks.size, precision="bf16" if precision == "bf16" else "fp32", tensors=tensors)
+        self._terms = Terms()
         self._plan = plan
         self._model = model
         self._optimizers = optimizers
@@ -32,26 +37,25 @@ class Recorder:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Around all of a step."""
-        step = Step(len(self.record.steps) + 1)
-        self.record.steps.append(step)
-        before = self._weights()
+        self._record.steps.append(Step(len(self._record.steps) + 1))
+        for name, weight in self._weights().items():
+            self._terms.put(name, "weight", weight)
         yield
-        for name, after in self._weights().items():
-            step.tensor(name).weight = before[name]
-            step.tensor(name).update = after - before[name]
+        for name, weight in self._weights().items():
+            self._terms.put_update(name, weight)
+        self._terms.end_step()
 
     def note_pass(self, computing: nn.Module, rank: int, micro_step: int) -> None:
         """After the single process has made a rank's backward pass through `computing`."""
         params = self._plan.catalog.bind(computing)
         gradients = [(name, Piece.whole(param.grad)) for name, param in params.items() if param.grad is not None]
-        so_far = sum(own_sketches(gradients, self._ranks).values(), np.zeros(SIZE))
-        batches = self.record.steps[-1].batches
+        so_far = sum((own_term(name, piece, self._ranks) for name, piece in gradients), np.zeros(SIZE))
+        batches = self._record.steps[-1].batches
         earlier = sum(batch.gradient for batch in batches if batch.gradient is not None)
         batches.append(Batch(rank, micro_step, gradient=so_far - earlier))
 
     def note_gradients(self) -> None:
         """After the last backward pass, and before clipping."""
-        step = self.record.steps[-1]
         live = LiveModel(self._model)
         names = self._names()
         for param, name in names.items():
@@ -59,14 +63,23 @@ class Recorder:
             gradient = adapter.gradient(param)
             if gradient is not None:
                 scale = 1 / adapter.gradient_scale(param)
-                step.tensor(name).gradient = own_sketches([(name, gradient)], self._ranks, scale)[name]
-                step.tensor(name).magnitudes = own_magnitudes([(name, gradient)], self._ranks, scale)[name]
+                self._terms.put(name, "gradient", own_term(name, gradient, self._ranks, scale))
+                self._terms.put(name, "magnitudes", own_magnitudes(gradient, self._ranks, scale))
         for optimizer in open_optimizers(live, self._optimizers):
             for held in optimizer.params:
                 options = optimizer.options(held.group_index)
                 kept = {key: options[key] for key in _OPTIONS if key in options}
                 # No script scales the rate here. With one initial rate in all runs, any other rate is a fault.
-                step.tensor(names[held.param]).options = {**kept, "initial_lr": 1.0}
+                self._terms.put_group(Group({**kept, "initial_lr": 1.0}, None, [names[held.param]]))
+
+    def leave_part(self, folder: Path, device: torch.device | None = None) -> None:
+        """Collective."""
+        leave_part(folder, self._record, self._terms, self._ranks, device)
+
+    def record_of_one_process(self) -> Record:
+        with tempfile.TemporaryDirectory() as folder:
+            self.leave_part(Path(folder))
+            return join_parts(Path(folder))
 
     def _names(self) -> dict[torch.Tensor, str]:
         return {param: name for name, param in self._plan.catalog.bind(self._model).items()}
@@ -79,5 +92,5 @@ class Recorder:
         for optimizer in open_optimizers(live, self._optimizers):
             pieces.update({names[held.param]: held.stepped_piece() for held in optimizer.params if held.has_master})
         for name, piece in pieces.items():
-            self.record.tensors[name].dtype = dtype_name(piece.data.dtype)
-        return own_sketches(pieces.items(), self._ranks)
+            self._record.tensors[name].dtype = dtype_name(piece.data.dtype)
+        return {name: own_term(name, piece, self._ranks) for name, piece in pieces.items()}

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from distgroups.base.errors import BackendError, missing_extra
-from distgroups.comparing import record_file
+from distgroups.comparing.totals import join_parts
 from distgroups.config.files import ACCELERATE_FILE, render
 from distgroups.config.targets import Backend
 from distgroups.rehearsal.folder import LaunchFolder, RankResult
@@ -94,7 +94,7 @@ class Rehearsal:
         return self._evaluate(backend, folder, results)
 
     def _evaluate(self, backend: str, folder: LaunchFolder, results: list[RankResult]) -> Row:
-        verdict = self.references.judge(record_file.read(folder.record))
+        verdict = self.references.judge(join_parts(folder.parts))
         problem = "" if verdict.report.ok else f"Its steps differ from one process.\n{verdict}"
         first = results[0]
         launched = f"{backend} x{self.job.ranks}"

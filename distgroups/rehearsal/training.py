@@ -133,7 +133,7 @@ def train_alone(task: Task, plan: Plan, job: Job, device: torch.device, merges: 
         model.zero_grad()
         if computing is not model:
             _copy_weights(model, computing)
-    return recorder.record
+    return recorder.record_of_one_process()
 
 
 def _scheduler(block: dict[str, Any], plan: Plan, optimizer: torch.optim.Optimizer) -> Any:

@@ -14,8 +14,6 @@ from accelerate import DistributedDataParallelKwargs, DistributedType
 
 from distgroups.backends import LiveModel, open_optimizers
 from distgroups.base.patches import Patches
-from distgroups.comparing import record_file
-from distgroups.comparing.totals import add_up
 from distgroups.integrations import create_accelerator, prepare
 from distgroups.ranks.collectives import Ranks
 from distgroups.rehearsal.folder import LaunchFolder, RankResult
@@ -61,9 +59,7 @@ def run(folder: LaunchFolder) -> None:
                         optimizer.step()
                         optimizer.zero_grad()
     report = verify(plan, model, optimizers, raise_on_error=False)
-    record = add_up(recorder.record, ranks, accelerator.device)
-    if ranks.is_first:
-        record_file.write(record, folder.record)
+    recorder.leave_part(folder.parts, accelerator.device)
 
     live = LiveModel(model)
     names: dict[torch.Tensor, str] = {param: name for name, param in plan.catalog.bind(model).items()}

@@ -21,7 +21,6 @@ import torch.distributed as dist
 
 import distgroups as dg
 from distgroups.base.patches import Patches
-from distgroups.comparing import measuring, totals
 from distgroups.ranks.board import Board
 from distgroups.ranks.exchange import Exchange
 from distgroups.ranks.rounds import Round
@@ -148,7 +147,7 @@ def rounds_on_real_ranks(operation, world):
     """Each round, as the list of the ranks' parts."""
     with tempfile.TemporaryDirectory() as folder:
         if operation == "compare":
-            with comparing.comparison(comparing.Forked(partial(many_passes, folder), world)) as one:
+            with comparing.comparison(comparing.Forked(partial(noting, train, folder), world)) as one:
                 one.record()
         else:
             work = watch_with_report if operation == "watch" else partial(save, Path(folder, "saved"))
@@ -156,12 +155,6 @@ def rounds_on_real_ranks(operation, world):
         by_rank = [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world)]
     rounds = list(zip(*by_rank, strict=True))
     return rounds[: len(rounds) // FIRST_STEPS] if operation == "watch" else rounds  # those of its first look
-
-
-def many_passes(folder):
-    """As on many ranks, a step has more backward passes than are told apart."""
-    measuring.MAX_PASSES = totals.MAX_PASSES = 1
-    noting(train, folder)
 
 
 def simulate(on_two, on_four, world):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import pickle
+import tracemalloc
 import zipfile
 from unittest import mock
 
@@ -15,8 +17,10 @@ from distgroups.base.errors import ConfigError
 from distgroups.comparing import record_file
 from distgroups.comparing.judging import judge
 from distgroups.comparing.noise import disturb
-from distgroups.comparing.record import MAX_PASSES, Batch, RandomState, Record, Step, Tensor, own_sketches
-from distgroups.comparing.totals import add_up
+from distgroups.comparing.record import Batch, RandomState, Record, Step, Tensor
+from distgroups.comparing.settings import CannotCompareError
+from distgroups.comparing.terms import Group, Terms, own_term
+from distgroups.comparing.totals import join_parts, leave_part
 from distgroups.ranks.collectives import Ranks
 from distgroups.sharding.pieces import Piece, Region
 from tests.comparing.recorded import record, sketched
@@ -26,18 +30,22 @@ from tests.support.devices import CARD, fake_card
 WHOLE = torch.arange(900.0).view(30, 30)
 
 
-def _add_up_on_a_rank():
+def _leave_a_part(folder):
     ranks = Ranks("test", None, 60)
     rank = ranks.rank
     columns = Region((30, 30), (0, 10 * rank), (30, 10))
     pieces = {"sharded": Piece(columns, columns.cut(WHOLE), frozenset({rank})), "replicated": Piece.whole(WHOLE)}
     if rank > 0:
         pieces["late stage"] = Piece.whole(WHOLE, frozenset({1, 2}))
-    step = Step(1, buffers=own_sketches([("buffer", Piece.whole(WHOLE))], ranks), is_skipped=rank == 2)
-    for name, values in own_sketches(pieces.items(), ranks).items():
-        step.tensor(name).weight = values
-        step.tensor(name).options = {"lr": 0.5}
-    step.tensor("sharded").gradient = sketched("sharded", WHOLE) if rank == 1 else None
+    terms = Terms()
+    for name, piece in pieces.items():
+        terms.put(name, "weight", own_term(name, piece, ranks))
+    terms.put("buffer", "buffer", own_term("buffer", Piece.whole(WHOLE), ranks))
+    terms.put_group(Group({"lr": 0.5}, 0.25, list(pieces)))
+    if rank == 1:
+        terms.put("sharded", "gradient", sketched("sharded", WHOLE))
+    terms.end_step()
+    step = Step(1, is_skipped=rank == 2)
     step.batches = [Batch(rank, 0, (f"sample {rank}",), rank, sketched("pass", WHOLE * rank))]
     step.random = [RandomState(rank, "torch", str(rank))]
     own = Record(3, tensors={name: Tensor((30, 30), "float32") for name in pieces}, steps=[step])
@@ -46,29 +54,76 @@ def _add_up_on_a_rank():
     reduce = ranks.reduce
     ranks.reduce = lambda value, reducer: sent.append(value) or reduce(value, reducer)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce, fake_card() as card:
-        whole = add_up(own, ranks, CARD)
+        leave_part(folder, own, terms, ranks, CARD)
     assert card.largest_collective > 0
-    return whole, "replicated" in json.dumps(sent), all_reduce.call_count
+    return "replicated" in json.dumps(sent), all_reduce.call_count
 
 
-def test_the_ranks_records_add_up_and_equal_descriptions_are_sent_once():
-    wholes, has_sent_names, all_reduces = zip(*support.run(3, _add_up_on_a_rank), strict=True)
+def test_the_ranks_parts_add_up_and_equal_descriptions_are_sent_once(tmp_path):
+    has_sent_names, all_reduces = zip(*support.run(3, _leave_a_part, tmp_path), strict=True)
     assert has_sent_names == (True, True, False)
     assert all_reduces == (1, 1, 1)
-    for whole in wholes:
-        (step,) = whole.steps
-        assert list(whole.tensors) == list(step.tensors) == ["sharded", "replicated", "late stage"]
-        for name, tensor in step.tensors.items():
-            np.testing.assert_allclose(tensor.weight, sketched(name, WHOLE))
-            assert (tensor.gradient is not None, tensor.update, tensor.options) == (
-                name == "sharded",
-                None,
-                {"lr": 0.5},
-            )
-        np.testing.assert_allclose(step.buffers["buffer"], sketched("buffer", WHOLE))
-        np.testing.assert_allclose(step.batches[2].gradient, sketched("pass", 2 * WHOLE))
-        assert [(batch.samples, batch.tokens) for batch in step.batches] == [((f"sample {n}",), n) for n in range(3)]
-        assert (step.is_skipped, len(step.random), whole.not_compared) == (True, 3, ["only on the last"])
+    whole = join_parts(tmp_path)
+    (step,) = whole.steps
+    assert list(step.tensors) == ["sharded", "replicated", "late stage"]
+    assert whole.tensors == dict.fromkeys(step.tensors, Tensor((30, 30), "float32"))
+    for name, tensor in step.tensors.items():
+        np.testing.assert_allclose(tensor.weight, sketched(name, WHOLE))
+        assert (tensor.gradient is not None, tensor.update) == (name == "sharded", None)
+        assert (tensor.options, tensor.applied_lr) == ({"lr": 0.5}, 0.25)
+    np.testing.assert_allclose(step.buffers["buffer"], sketched("buffer", WHOLE))
+    np.testing.assert_allclose(step.batches[2].gradient, sketched("pass", 2 * WHOLE))
+    assert [(batch.samples, batch.tokens) for batch in step.batches] == [((f"sample {n}",), n) for n in range(3)]
+    assert (step.is_skipped, len(step.random), whole.not_compared) == (True, 3, ["only on the last"])
+
+
+def joined_alone(folder, terms):
+    steps = [Step(number + 1) for number in range(len(terms.groups()))]
+    leave_part(folder, Record(steps=steps), terms, Ranks.alone("test"))
+    return join_parts(folder).steps
+
+
+def test_a_dropped_step_leaves_nothing_and_a_late_tensor_is_in_no_earlier_step(tmp_path):
+    terms, values = Terms(), sketched("a", WHOLE)
+    terms.put("a", "weight", values)
+    terms.end_step()
+    terms.put("a", "gradient", values)
+    terms.put_group(Group({"lr": 1.0}, None, ["a"]))
+    terms.drop_step()
+    for name in ("a", "late"):
+        terms.put(name, "weight", 2 * values)
+        terms.put_update(name, 5 * values)
+    terms.end_step()
+    first, second = joined_alone(tmp_path, terms)
+    assert (list(first.tensors), list(second.tensors)) == (["a"], ["a", "late"])
+    np.testing.assert_equal(first.tensors["a"].weight, values)
+    for tensor in second.tensors.values():
+        np.testing.assert_allclose(tensor.update, 3 * values)
+        assert (tensor.gradient, tensor.options) == (None, {})
+
+
+def test_a_rank_holds_the_sketches_of_a_few_hundred_tensors_at_most(tmp_path):
+    names, values = [f"experts.{number}.weight" for number in range(2000)], sketched("a", WHOLE)
+    tracemalloc.start()
+    try:
+        terms = Terms()
+        for _ in range(3):
+            for number, name in enumerate(names):
+                terms.put(name, "weight", number * values)
+            terms.put_group(Group({"lr": 1.0}, None, names))
+            terms.end_step()
+        leave_part(tmp_path, Record(steps=[Step(1), Step(2), Step(3)]), terms, Ranks.alone("test"))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 7e6 < 3 * len(names) * values.nbytes
+    last = join_parts(tmp_path).steps[-1]
+    np.testing.assert_equal([last.tensors[name].weight for name in names], np.outer(range(len(names)), values))
+
+
+def test_a_full_disk_is_named():
+    with mock.patch.object(os, "pwrite", return_value=8), pytest.raises(CannotCompareError, match="put TMPDIR on"):
+        Terms().put("a", "weight", sketched("a", WHOLE))
 
 
 def test_a_disturbance_is_one_rounding_and_leaves_the_generator_alone():
@@ -172,16 +227,3 @@ def test_the_size_limit_holds_both_ways_and_the_earlier_file_stays(run, path, mo
 def test_a_place_that_cannot_be_written_is_named(run, tmp_path):
     with pytest.raises(ConfigError, match="Cannot write"):
         record_file.write(run, tmp_path / "no folder" / "good.rec")
-
-
-def _add_up_many_passes():
-    ranks = Ranks("test", None, 60)
-    batches = [Batch(ranks.rank, micro_step, (f"sample {micro_step}",), 1) for micro_step in range(MAX_PASSES)]
-    (step,) = add_up(Record(2, steps=[Step(1, batches=batches, is_skipped=ranks.rank == 1)]), ranks).steps
-    return [(batch.rank, batch.micro_step) for batch in step.batches], step.is_skipped
-
-
-def test_many_passes_go_to_the_first_rank_alone():
-    on_first, (on_second, _) = support.run(2, _add_up_many_passes)
-    assert on_first == ([(rank, micro_step) for rank in range(2) for micro_step in range(MAX_PASSES)], True)
-    assert on_second == []

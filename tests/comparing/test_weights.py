@@ -29,11 +29,14 @@ def test_any_layout_reads_any_other(tmp_path, monkeypatch, written, read):
     left = leave(tmp_path, LAYOUTS[written])
     for region in LAYOUTS[read]:
         piece = Piece(region, torch.empty(region.sizes))
-        assert left.has("w", piece)
-        left.copy_into("w", piece)
+        is_copied = left.copy_into("w", piece)
+        assert is_copied
         assert torch.equal(piece.data, region.cut(WHOLE))
 
 
 @pytest.mark.parametrize("regions", [LAYOUTS["flat"][:1], LAYOUTS["whole"] * 2], ids=["a part", "twice"])
 def test_a_tensor_must_be_there_whole_and_once(tmp_path, regions):
-    assert not leave(tmp_path, regions).has("w", Piece.whole(WHOLE))
+    piece = Piece.whole(torch.zeros(7, 11))
+    is_copied = leave(tmp_path, regions).copy_into("w", piece)
+    assert not is_copied
+    assert not piece.data.any()

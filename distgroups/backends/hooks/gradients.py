@@ -64,10 +64,15 @@ def hear_autograd(
         for name, shape, start in reversed(leaf.holds):
             callback(name, gradient.narrow(0, start, torch.Size(shape).numel()))
 
+    def remove_all() -> None:
+        for handle in handles:
+            handle.remove()
+
+    hook = hooks.quiet(on_gradient)  # one for all, since there may be tens of thousands
+    leaves = (leaf for leaf in _leaves(model, live, names) if leaf.tensor.requires_grad)
+    handles = [leaf.tensor.register_hook(functools.partial(hook, leaf)) for leaf in leaves]
     patches = Patches()
-    for leaf in _leaves(model, live, names):
-        if leaf.tensor.requires_grad:
-            patches.on_undo(leaf.tensor.register_hook(hooks.quiet(functools.partial(on_gradient, leaf))).remove)
+    patches.on_undo(remove_all)
     return patches
 
 
