@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,8 +22,7 @@ from distgroups.comparing.settings import (
     read_json,
     write_json,
 )
-from distgroups.reporting.redaction import command_without_secrets
-from distgroups.watching import handover
+from distgroups.comparing.unhooked import require_hooks, why_without_hooks
 from distgroups.watching.ending import ENDING_SIGNALS
 from distgroups.watching.launcher import POLL_SECONDS, launched
 
@@ -72,6 +70,7 @@ class CommandLaunches(NamedTuple):
 def _run(
     command: Sequence[str], environment: Mapping[str, str], settings: RunSettings, directory: str | None = None
 ) -> int:
+    require_hooks(command)
     folder = RunFolder(settings.folder)
     write_json(folder.settings, settings)
     was_cut_off = False
@@ -82,14 +81,11 @@ def _run(
             relay.pass_on()
             is_due = any(folder.waiting.iterdir())
             family = _family_of(job.pid) if job.returncode is None else []
-            unhooked = _python_without_hooks(family)
-            if unhooked is not None:
+            why_unhooked = why_without_hooks(family)
+            if why_unhooked is not None:
                 _kill(family)
                 job.wait()
-                raise CannotCompareError(
-                    f"The command replaces PYTHONPATH, so `{unhooked}` cannot be recorded, and was stopped. "
-                    "Add to the path instead, as in PYTHONPATH=src:$PYTHONPATH."
-                )
+                raise CannotCompareError(why_unhooked)
             if is_due and not was_cut_off:
                 was_cut_off = True
                 _kill(family)
@@ -122,20 +118,3 @@ def _kill(family: Sequence[psutil.Process]) -> None:
     for process in family:
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-def _python_without_hooks(family: Sequence[psutil.Process]) -> str | None:
-    """The command of a Python for which a shell has replaced PYTHONPATH. It would train on, and save.
-
-    What a Python starts, such as a compiler's workers, may have a path of its own.
-    """
-    under_python = set()
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            if process.ppid() in under_python:
-                under_python.add(process.pid)
-            elif os.path.basename(process.exe()).lower().startswith("python"):
-                under_python.add(process.pid)
-                if handover.has_lost_startup_folder(process.environ()):
-                    return shlex.join(command_without_secrets(process.cmdline()))
-    return None

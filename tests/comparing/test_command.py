@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -75,6 +76,37 @@ def test_a_python_whose_path_a_shell_has_replaced_is_stopped_before_it_saves(cli
     assert status == 1
     assert "not-compared: The command replaces PYTHONPATH" in printed
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["{python} -I t.py", "env A=1 {python} -uE t.py", "{python} -W ignore -S t.py", "sh -c 'true;{python} -I t.py'"],
+)
+def test_a_python_that_would_ignore_our_path_is_not_started(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.py").write_text("open('saved', 'w')")
+    status, printed = cli("compare", "--", *shlex.split(command.format(python=sys.executable)))
+    assert status == 1
+    assert "so nothing was run" in printed
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments", ["t.py -I", "-m t -E", "-Wignore::ImportWarning t.py", "-X I t.py", "-uc pass -S"]
+)
+def test_the_scripts_own_options_are_not_taken_for_pythons(cli, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.py").touch()
+    _, printed = cli("compare", "--", sys.executable, *arguments.split())
+    assert "No optimizer step was seen" in printed
+
+
+def test_such_a_python_in_a_shell_script_is_stopped(cli, tmp_path):
+    (tmp_path / "run.sh").write_text(f"{sys.executable} -I -c 'import time; time.sleep(60)'; touch {tmp_path}/went-on")
+    status, printed = cli("compare", "--", "bash", tmp_path / "run.sh")
+    assert status == 1
+    assert "not-compared: Under -I" in printed
+    assert not (tmp_path / "went-on").exists()
 
 
 @pytest.mark.launch
