@@ -1,7 +1,7 @@
 """Keep an altered run from changing the user's checkpoints.
 
 Holding back the libraries' writers is not enough, since a script opens, renames and rotates checkpoints by itself.
-So a file that is older than the run is not removed, replaced or truncated through Python either. What is written in
+So a file that the run has not made is not removed, replaced or truncated through Python either. What is written in
 its place goes to a scratch folder that mirrors the file system, and is found there when it is opened again.
 
 This file needs only the standard library. An interpreter loads it by its path while it starts, before a script can
@@ -46,12 +46,14 @@ class _Made(NamedTuple):
 
 
 class Scratch:
-    """Files that were last written before the time `since` are the user's."""
+    """A file is the user's if it was last written before the time `since`, or if another job may have made it."""
 
     def __init__(self, folder: Path, since: float) -> None:
         self._folder = folder
         self._since = since
         self._made: set[str] = set()  # by this process, which may have given them an old time, as `copy2` does
+        self._made_by_any: set[str] = set()  # process of the run, as far as the journal has been read
+        self._journal_read = 0  # bytes
         self._spared: set[str] = set()  # the script believes that it has removed them
 
     def guard_files(self, patches: Patches) -> None:
@@ -97,12 +99,7 @@ class Scratch:
 
     def clean_up(self) -> None:
         """After the run, remove what it made for saves that were held back. The real job would resume from that."""
-        journal = self._folder / _JOURNAL
-        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        made = []
-        for line in lines:
-            with contextlib.suppress(ValueError):  # on NFS, two machines' lines may run into each other
-                made.append(_Made(*json.loads(line)))
+        made, _ = self._read_journal(0)
         folders = {path for path, _, _ in made if os.path.isdir(path) and self._in(_SAVES, path).exists()}
         for path, follows_save, is_in_training in reversed(made):
             is_inside_save = any(str(parent) in folders for parent in Path(path).parents)
@@ -141,7 +138,7 @@ class Scratch:
             return self.current(path)
         if not os.path.exists(path):
             self._note_made(path, is_log)
-        if not os.path.isfile(path) or not self._is_older(path):
+        if not os.path.isfile(path) or not self._is_users(path):
             return path
         if is_log:
             self._in(_APPENDED, path).mkdir(parents=True, exist_ok=True)
@@ -153,7 +150,7 @@ class Scratch:
 
     def _remove(self, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         place = resolved(path, kwargs.get("dir_fd"))
-        if self._is_older(place):
+        if self._is_users(place):
             self._spared.add(_absolute(place))
         elif os.path.lexists(place) or not self._has_held_back():
             original(path, *args, **kwargs)
@@ -162,7 +159,7 @@ class Scratch:
         place = resolved(path, kwargs.get("dir_fd")) if _is_path(path) else None
         if place is not None and self.current(place) is not place:
             original(self.current(place), *args, **kwargs)
-        elif place is None or not self._is_older(place):
+        elif place is None or not self._is_users(place):
             original(path, *args, **kwargs)
 
     def _transfer(
@@ -172,17 +169,22 @@ class Scratch:
         if original.__name__ in ("move", "copy", "copy2") and os.path.isdir(target):
             target = os.path.join(target, os.path.basename(source))
         is_save = os.path.exists(self._in(_SAVES, source)) or (not os.path.lexists(source) and self._has_held_back())
-        keeps_source = (moves or original.__name__ == "link") and self._is_older(source)
-        if not is_save and not keeps_source and self.current(source) is source and not self._is_older(target):
+        keeps_source = (moves or original.__name__ == "link") and self._is_users(source)
+        if not is_save and not keeps_source and self.current(source) is source and not self._is_users(target):
             if not os.path.lexists(target):
                 self._note_made(target)
             return original(src, dst, *args, **kwargs)
+        is_new_file = os.path.isfile(source) and not self._is_older(source)
+        if keeps_source and is_new_file and not is_save and not self._is_users(target):
+            # A library may have written it from C, to be renamed. A copy serves that, and harms no other job.
+            shutil.copyfile(source, target)
+            return dst
         if is_save or keeps_source:
             self.note_skipped(target)
         if os.path.isfile(self.current(source)) and not self._is_older(self.current(source)):
             _copy(self.current(source), self._prepared(target))
         if moves and os.path.lexists(source) and not os.path.isdir(source):
-            os.unlink(source)  # which spares an older file
+            os.unlink(source)  # which spares the user's
         return dst
 
     def _symlink(self, original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
@@ -202,12 +204,47 @@ class Scratch:
         is_comparisons = _absolute(path).startswith(os.path.join(self._folder.parent, ""))
         if not is_comparisons:
             self._made.add(_absolute(path))
+            self._made_by_any.add(_real_place(path))
             made = _Made(_absolute(path), self._has_held_back() and not is_log, os.path.isdir(self._folder / _TRAINING))
             with _open(self._folder / _JOURNAL, "a") as journal:
                 journal.write(json.dumps(made) + "\n")
 
     def _has_held_back(self) -> bool:
         return os.path.isdir(self._folder / _SAVES)
+
+    def _is_users(self, path: Any) -> bool:
+        if _absolute(path).startswith((os.path.join(self._folder.parent, ""), *_NO_FILES)):
+            return False
+        return self._is_older(path) or self._holds_unknown_file(_real_place(path))
+
+    def _holds_unknown_file(self, place: str) -> bool:
+        """All in a folder that the run has made counts as the run's, since a compiler or a C library is not heard."""
+        if not os.path.lexists(place) or self._is_made(place):
+            return False
+        if os.path.islink(place) or not os.path.isdir(place):
+            return True
+        with contextlib.suppress(OSError):
+            return any(self._holds_unknown_file(os.path.join(place, name)) for name in os.listdir(place))
+        return False
+
+    def _is_made(self, place: str) -> bool:
+        """It, or a folder around it."""
+        places = [place, *map(str, Path(place).parents)]
+        if self._made_by_any.isdisjoint(places):
+            made, self._journal_read = self._read_journal(self._journal_read)
+            self._made_by_any.update(_real_place(one.path) for one in made)
+        return not self._made_by_any.isdisjoint(places)
+
+    def _read_journal(self, start: int) -> tuple[list[_Made], int]:
+        """The whole lines from that byte on, and where they end."""
+        made: list[_Made] = []
+        with contextlib.suppress(FileNotFoundError), _open(self._folder / _JOURNAL, "rb") as journal:
+            journal.seek(start)
+            for line in journal.read().split(b"\n")[:-1]:
+                start += len(line) + 1
+                with contextlib.suppress(ValueError):  # on NFS, two machines' lines may run into each other
+                    made.append(_Made(*json.loads(line)))
+        return made, start
 
     def _is_older(self, path: Any) -> bool:
         """Whether it is, or holds, a file from before the run."""
@@ -259,6 +296,12 @@ def resolved(path: Any, dir_fd: int | None) -> Any:
 
 def _absolute(path: Any) -> str:
     return os.path.abspath(os.fsdecode(path))
+
+
+def _real_place(path: Any) -> str:
+    """Without links on the way to it. It may be one itself."""
+    folder, name = os.path.split(_absolute(path))
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _is_path(value: Any) -> bool:

@@ -4,6 +4,7 @@ import io
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -193,6 +194,51 @@ def moves_a_checkpoint_in_with_another_program(folder):
 def test_cleaning_up_removes_only_what_the_run_has_made(folder):
     compared(moves_a_checkpoint_in_with_another_program, folder, world=1, steps=1)
     assert contents(folder / "step") == {folder / "step" / "best.pt": b"the real best.pt"}
+
+
+def is_preempted(folder):
+    run = Run("ddp")
+    catalog = dg.Catalog.of(run.module)
+    with dg.Checkpoints(folder / "run", catalog, run.model, run.optimizer, signals=signal.SIGTERM) as checkpoints:
+        for step, batch in enumerate(loader(), start=1):
+            run.train([batch])
+            signal.raise_signal(signal.SIGTERM)
+            assert checkpoints.save_if_signalled(step)
+            assert checkpoints.steps() == []
+
+
+def test_a_save_on_a_signal_is_held_back(folder):
+    before = contents(folder)
+    assert codes_of(compared(is_preempted, folder, steps=2)) == []
+    assert contents(folder) == before
+
+
+def rotates_beside_a_running_job(folder):
+    """The shell stands for the other job, and for a library that writes from C."""
+    if not (folder / "step-9").exists():
+        saves = "mkdir step-9; for name in step-9/model.pt newest.pt moved.pt; do echo theirs > $name; done"
+        subprocess.run(["sh", "-c", saves], cwd=folder, check=True)
+        shutil.rmtree(folder / "step-9")
+        (folder / "newest.pt").write_text("ours")
+        os.remove(folder / "newest.pt")
+        os.replace(folder / "moved.pt", folder / "copy.txt")
+        assert (folder / "copy.txt").read_text() == "theirs\n"
+        os.remove(folder / "copy.txt")
+        with tempfile.TemporaryDirectory(dir=folder) as own:
+            subprocess.run(["touch", f"{own}/compiled.so"], check=True)
+        if os.fork() == 0:
+            (folder / "of another rank").touch()
+            os._exit(0)
+        os.wait()
+        os.remove(folder / "of another rank")
+    Run("ddp").train()
+
+
+def test_what_another_job_saves_meanwhile_stays_and_the_runs_own_files_can_go(folder):
+    before = contents(folder)
+    assert codes_of(compared(rotates_beside_a_running_job, folder, world=1, steps=1)) == []
+    theirs = {folder / name: b"theirs\n" for name in ("step-9/model.pt", "newest.pt", "moved.pt")}
+    assert contents(folder) == before | theirs | {folder / "step-9": False}
 
 
 def downloads_weights(folder):

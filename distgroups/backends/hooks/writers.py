@@ -68,7 +68,7 @@ _SKIPPED = (
     *_lightnings("pytorch_lightning"),
     _Writer("distgroups.checkpoint.saving.save", None, ("save",)),
     _Writer("distgroups.checkpoint", None, ("save",)),
-    _Writer("distgroups.checkpoint.running.checkpoints", "Checkpoints", ("save",)),
+    _Writer("distgroups.checkpoint.running.checkpoints", "Checkpoints", ("save", "_save")),  # also when signalled
 )
 _TORCHS_SAVERS = (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export)
 _SAFETENSORS = ("safetensors.torch", "safetensors.numpy")
