@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, parameters_to_vector
 
 import distgroups as dg
 from distgroups.sharding.pieces import Piece
@@ -102,6 +102,8 @@ def twice(model):
     [
         (twice, 1),
         (lambda model: nn.utils.clip_grad_value_(model.parameters(), 1), math.sqrt(2)),
+        (lambda model: clip_grad_value_(parameters=model.parameters(), clip_value=1), math.sqrt(2)),
+        (lambda model: clip_grads_with_norm_(model.parameters(), 1, torch.tensor(5.0)), 1),
         (lambda model: nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(10.0)), 0.5),
         (lambda model: clip_grad_norm_(model.parameters(), math.inf), 5),
     ],

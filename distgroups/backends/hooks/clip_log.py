@@ -7,9 +7,11 @@ the norm that FSDP2 clips by cannot be read without a collective, and clipping b
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.backends.libraries.torch_internals import local_tensor
+from distgroups.backends.upstream import reads
 from distgroups.base.patches import Patches
 
 Norms = dict[int, torch.Tensor]  # by parameter id, and still on the device
@@ -87,10 +90,8 @@ class _Hearing:
         def hook_deepspeed(engines: Any) -> None:  # without ZeRO
             patches.wrap(engines.DeepSpeedEngine, "clip_fp32_gradients", self._clip_module)
 
-        # Scripts import clip_grad_norm_ by name, so the hook goes on what it calls.
-        patches.wrap(nn.utils.clip_grad, "_clip_grads_with_norm_", self._clip_parameters)
-        patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip_parameters)
-        patches.wrap(nn.utils, "clip_grad_value_", self._clip_parameters)
+        for clip in (nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_):  # clip_grad_norm_ calls the first
+            _wrap_inside(patches, clip, self._clip_parameters)
         self._hooks.once_imported("torch.distributed.fsdp", hook_fsdp)
         self._hooks.once_imported("deepspeed.runtime.engine", hook_deepspeed)
 
@@ -120,6 +121,17 @@ class _Hearing:
             if log.is_on and before and after:
                 log.add(before, after)
         return result
+
+
+@reads("torch")
+def _wrap_inside(patches: Patches, clip: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    """A script may have imported the function by name. So the wrapper goes into the closure of torch's decorator."""
+    decorated: Any = inspect.unwrap(clip, stop=lambda one: one.__code__.co_name == "_no_grad_wrapper")
+    cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+    inside = SimpleNamespace(function=cell.cell_contents)
+    patches.on_undo(lambda: setattr(cell, "cell_contents", inside.function))
+    patches.wrap(inside, "function", wrapper)
+    cell.cell_contents = inside.function
 
 
 def _gradient_norms(params: Sequence[torch.Tensor]) -> Norms:
