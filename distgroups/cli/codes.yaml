@@ -279,6 +279,11 @@
     master-differs:
       cause: Weights were written after `deepspeed.initialize`. Its master weights will undo that at the next step.
       remedy: Write with `dg.load` or `dg.update`, or before `deepspeed.initialize`.
+    loss-scale-unapplied:
+      cause: >-
+        In fp16 at stage 0, DeepSpeed 0.20 divides the gradients by a loss scale that it never multiplies the loss by.
+        They are too small by that factor.
+      remedy: Use bf16, or stage 1.
 
 - title: The optimizer
   reported_by: verify and watch

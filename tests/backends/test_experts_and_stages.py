@@ -87,7 +87,7 @@ def test_pipeline_stages_differ_but_their_tied_layers_may_not(fault):
 
 def stages_with_unequal_groups():
     """The last of four stages holds only the embedding, and so has no group without decay."""
-    for job in (PipelineJob(4, 1), PipelineJob(4, 0, fp16={"enabled": True})):
+    for job in (PipelineJob(4, 1), PipelineJob(4, 0, fp16={"enabled": True, "loss_scale": 1})):
         (finding,) = dg.verify(job.plan, job.model, job.optimizer, raise_on_error=False).findings
         assert (finding.code, finding.ranks) == ("stages-differ-groups", (3,))
     for job in (PipelineJob(4, 0), PipelineJob(4, 1, bf16=True, data_types={"grad_accum_dtype": "fp32"})):

@@ -120,6 +120,10 @@ class OptimizerAdapter(ABC):
         scale = getattr(self.inner, "grad_scale", None)
         return 1.0 if scale is None else float(scale)
 
+    def unapplied_loss_scale(self) -> float | None:
+        """The factor that it divides the gradients by, if its backend never multiplies the loss by that."""
+        return None
+
     def _is_torchs_or_like_adam(self) -> bool:
         modules = [cls.__module__ for cls in type(self.inner).__mro__ if cls is not torch.optim.Optimizer]
         return "betas" in self.inner.defaults or any(module.startswith("torch.optim.") for module in modules)

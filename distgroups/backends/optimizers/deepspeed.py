@@ -271,6 +271,13 @@ class _Stage0Optimizer(DeepSpeedOptimizer):
         scaler = getattr(self.wrapper, "loss_scale_config", self.wrapper)
         return float(scaler.cur_scale)
 
+    @reads("deepspeed")
+    def unapplied_loss_scale(self) -> float | None:
+        """The engine scales the loss only for a `ZeROOptimizer`. A script that sets the scale applies it itself."""
+        scaled_by_engine = imported_class("deepspeed.runtime.base_optimizer", "ZeROOptimizer")
+        is_applied = isinstance(self.wrapper, scaled_by_engine) or getattr(self.wrapper, "custom_loss_scaler", False)
+        return None if is_applied or self.loss_scale() == 1 else self.loss_scale()
+
 
 class FusedStage0Optimizer(_Stage0Optimizer, _FlatGroupsOptimizer):
     """One flat master copy for each group."""
