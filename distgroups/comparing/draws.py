@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distgroups.checkpoint.state.random_state import RandomState as GlobalGenerators
+from distgroups.base.random_state import RandomState as GlobalGenerators
 from distgroups.comparing.record import RandomState
 from distgroups.ranks.collectives import this_rank
 

@@ -19,9 +19,9 @@ from distgroups.backends.libraries.lightning_internals import (
     start_epoch_as_usual,
 )
 from distgroups.base.errors import CheckpointError, ConfigError
+from distgroups.base.random_state import RandomState
 from distgroups.checkpoint import Checkpoints
 from distgroups.checkpoint.state.objects import Kept
-from distgroups.checkpoint.state.random_state import RandomState
 from distgroups.checkpoint.storage.locations import Location
 from distgroups.integrations.lightning import PlanCallback
 from distgroups.integrations.monitor import Monitor

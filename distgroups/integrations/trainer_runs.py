@@ -15,9 +15,9 @@ from distgroups.backends import LiveModel
 from distgroups.backends.libraries import peft_internals, trainer_internals
 from distgroups.backends.libraries.trainer_internals import Original
 from distgroups.base.errors import CheckpointError, ConfigError, warn
+from distgroups.base.random_state import RandomState
 from distgroups.base.text import listing
 from distgroups.checkpoint import Checkpoints
-from distgroups.checkpoint.state.random_state import RandomState
 from distgroups.checkpoint.storage.locations import Location, storage_at
 from distgroups.checkpoint.stored import steps
 from distgroups.integrations import trainer_starts

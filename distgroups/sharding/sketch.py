@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -31,6 +32,7 @@ ERROR = 1 / math.sqrt(SIZE)  # the most that a length's relative standard deviat
 MAGNITUDES = 4.0 ** np.arange(-28, 4)
 
 _SLOTS = 2 * SIZE  # a row's slot is its rotation, plus SIZE if it is negated
+_COLUMNS = np.arange(SIZE, dtype=np.uint64)
 # Rows converted to float64 at once. A CPU wants them in its cache, and a GPU wants few launches.
 _CPU_ROWS = 1 << 10
 _GPU_ROWS = 1 << 13
@@ -52,8 +54,7 @@ def sketch(piece: Piece, seed: int) -> Sketch:
 
 def _sketch_on(device: torch.device, piece: Piece, seed: int) -> Sketch:
     if not piece.data.is_sparse and piece.region.span <= _SLOTS * SIZE:
-        parts = (_rotated_sum(rows, slots, seed) for rows, slots in _rows(piece, seed, device))
-        return functools.reduce(np.add, parts)
+        return functools.reduce(np.add, (_of_few_rows(start, values, seed) for start, values in _stretches(piece)))
     # Rows of one slot are added up first, which is many times faster than rotating each.
     sums = torch.zeros((_SLOTS, SIZE), dtype=torch.float64, device=device)
     if piece.data.is_sparse:
@@ -61,7 +62,21 @@ def _sketch_on(device: torch.device, piece: Piece, seed: int) -> Sketch:
     else:
         for rows, slots in _rows(piece, seed, device):
             sums.index_add_(0, torch.from_numpy(slots).to(device), rows)
-    return _rotated_sum(sums, np.arange(_SLOTS), seed)
+    return _rotated_sum(sums.cpu().numpy(), np.arange(_SLOTS), splitmix64_at(seed, _COLUMNS))
+
+
+def _of_few_rows(start: int, values: torch.Tensor, seed: int) -> Sketch:
+    """In NumPy, whose calls cost less than torch's. For a small tensor they are most of the time."""
+    first_row, column = divmod(start, SIZE)
+    end = column + values.numel()
+    row_count = -(-end // SIZE)
+    rows = np.zeros(row_count * SIZE)
+    rows[column:end] = values.cpu().double().numpy()
+    positions = np.arange(SIZE + row_count, dtype=np.uint64)
+    positions[SIZE:] += np.uint64(first_row)
+    outputs = splitmix64_at(seed, positions)
+    slots = (outputs[SIZE:] % np.uint64(_SLOTS)).astype(np.int64)
+    return _rotated_sum(rows.reshape(row_count, SIZE), slots, outputs[:SIZE])
 
 
 def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
@@ -72,9 +87,13 @@ def magnitudes(piece: Piece, scale: float = 1.0) -> Magnitudes:
     for _, values in _stretches(piece):
         exponents = values.float().view(torch.int32).bitwise_right_shift(23).to(torch.uint8)  # the cast drops the sign
         by_exponent += torch.bincount(exponents, minlength=256)
+    return np.bincount(_classes_of_exponents(scale), weights=by_exponent.cpu().numpy()[1:-1], minlength=len(MAGNITUDES))
+
+
+@functools.lru_cache(maxsize=8)
+def _classes_of_exponents(scale: float) -> np.ndarray:
     sizes = scale * 2.0 ** np.arange(-126, 128)  # the lowest exponent is that of zero, and the highest that of NaN
-    classes = np.searchsorted(MAGNITUDES[1:], sizes, side="right")
-    return np.bincount(classes, weights=by_exponent.cpu().numpy()[1:-1], minlength=len(MAGNITUDES))
+    return np.searchsorted(MAGNITUDES[1:], sizes, side="right")
 
 
 def length(values: Sketch) -> float:
@@ -101,8 +120,10 @@ def _stretches(piece: Piece) -> Iterator[tuple[int, torch.Tensor]]:
             values = torch.view_as_real(values)
         values = values.reshape(-1)
         start = run.start // values.element_size()
-        for offset in range(0, values.numel(), limit):
-            yield start + offset, values[offset : offset + limit]
+        if values.numel() <= limit:
+            yield start, values
+        else:
+            yield from zip(itertools.count(start, limit), values.split(limit))
 
 
 def _rows(piece: Piece, seed: int, device: torch.device) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
@@ -142,10 +163,8 @@ def _slots(seed: int, rows: np.ndarray) -> np.ndarray:
     return (outputs % np.uint64(_SLOTS)).astype(np.int64)
 
 
-def _rotated_sum(rows: torch.Tensor, slots: np.ndarray, seed: int) -> Sketch:
-    """In NumPy, whose calls cost less than torch's. For a small tensor they are most of the time."""
-    top_bits = splitmix64_at(seed, np.arange(SIZE, dtype=np.uint64)) >> np.uint64(63)
-    signed = rows.cpu().numpy() * (1.0 - 2.0 * top_bits)
+def _rotated_sum(rows: np.ndarray, slots: np.ndarray, column_outputs: np.ndarray) -> Sketch:
+    signed = rows * (1.0 - 2.0 * (column_outputs >> np.uint64(63)))
     # Each sign has a stretch of twice the size, whose second half takes what wraps around.
     places = np.add.outer(slots + SIZE * (slots >= SIZE), np.arange(SIZE))
     positive, negative = np.bincount(places.ravel(), signed.ravel(), 4 * SIZE).reshape(2, 2, SIZE).sum(1)

@@ -13,11 +13,11 @@ from distgroups.backends.libraries.torch_internals import is_dtensor
 from distgroups.backends.models.ddp_buckets import bucket_orders
 from distgroups.backends.optimizers.loss_scales import loss_scales
 from distgroups.base.errors import CheckpointError, ConfigError, warn
+from distgroups.base.random_state import GeneratorState, RandomState
 from distgroups.catalog import Catalog
 from distgroups.checkpoint.format import values
 from distgroups.checkpoint.format.run_manifest import OWN, SHARDED
 from distgroups.checkpoint.state.job import Job
-from distgroups.checkpoint.state.random_state import GeneratorState, RandomState
 from distgroups.sharding.pieces import AnyRegion, Piece
 
 RANDOM = "the random state"
