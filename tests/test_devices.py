@@ -228,6 +228,7 @@ def sum_in_a_group_of_two():
             group = process_group_of(frozenset({0, 1}))
         dist.all_reduce(total := torch.ones(1), group=group)
         assert total == 2
+        assert group.bound_device_id == CARD  # or the NCCL backend of torch 2.15 would guess one
     assert dist.group.WORLD.bound_device_id == CARD
     dist.group.WORLD.bound_device_id = None
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from distgroups.backends.hooks.quiet_hooks import QuietHooks
 
+_SENDS = ("send", "recv", "recv_anysource")
+
 
 def hear_world_end(hooks: QuietHooks, callback: Callable[[], None]) -> None:
     """Call back while the default process group is being destroyed, and its store can still be reached.
@@ -24,6 +26,17 @@ def hear_world_end(hooks: QuietHooks, callback: Callable[[], None]) -> None:
     hooks.surround(dist.distributed_c10d, "_update_default_pg", before)
 
 
+def hear_sends(hooks: QuietHooks, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Call back with the process group, as this rank begins to send to one other or to receive from it."""
+    for name in _SENDS:
+        hooks.surround(
+            dist.ProcessGroup,
+            name,
+            lambda process_group, *args, **kwargs: before(process_group),
+            lambda process_group, *args, **kwargs: after(process_group),
+        )
+
+
 def hear_pipelining(hooks: QuietHooks, callback: Callable[[], None]) -> Callable[[], None]:
     """Call back at a sign that this rank is a stage of a pipeline. Returns a function that cancels that.
 
@@ -36,7 +49,7 @@ def hear_pipelining(hooks: QuietHooks, callback: Callable[[], None]) -> Callable
             callback()
 
     removers = [hooks.surround(torch.autograd, "backward", before_backward)]
-    for name in ("send", "recv", "recv_anysource"):
+    for name in _SENDS:
         removers.append(hooks.surround(dist.ProcessGroup, name, before=lambda *args, **kwargs: callback()))
 
     def cancel() -> None:

@@ -101,9 +101,10 @@ def process_group_of(ranks: frozenset[int]) -> Any:
         if its_ranks.keys() == ranks and dist.get_backend(process_group) == dist.get_backend():
             return process_group
     # If the world is bound to a device, NCCL splits each new group off it, and waits for every rank to take part.
+    # It is still told the device, since from torch 2.15 it would otherwise guess one from LOCAL_RANK.
     world: Any = dist.group.WORLD
     bound_device, world.bound_device_id = world.bound_device_id, None
     try:
-        return dist.new_group(sorted(ranks), use_local_synchronization=True)
+        return dist.new_group(sorted(ranks), use_local_synchronization=True, device_id=bound_device)
     finally:
         world.bound_device_id = bound_device

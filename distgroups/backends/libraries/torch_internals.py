@@ -100,14 +100,20 @@ def open_ranks(operation: str, process_group: dist.ProcessGroup | None, timeout:
 
 
 def collectives_so_far(process_group: Any) -> int | None:
-    """The same on all of its ranks at one point of the job, however many steps each has taken.
+    """As its default backend counts them. None if that does not, as "nccl-lazy", or if a release drops the method.
 
-    gloo and both of torch's NCCL backends count. None for a backend that does not, or if a release drops the method.
+    "nccl" counts collectives alone, in its old form and in that of torch 2.15. gloo also counts what a rank sends and
+    receives.
     """
     try:
         return process_group._get_sequence_number_for_group()
     except (AttributeError, RuntimeError):
         return None
+
+
+def has_several_backends(process_group: Any) -> bool:
+    """As one of "cpu:gloo,cuda:nccl" has."""
+    return len({entry.partition(":")[2] for entry in dist.get_backend_config(process_group).split(",")}) > 1
 
 
 def _require_store(operation: str, process_group: dist.ProcessGroup | None) -> None:

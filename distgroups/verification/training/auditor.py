@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -43,6 +42,7 @@ from distgroups.verification.comparison import Outcome
 from distgroups.verification.coverage import NotChecked
 from distgroups.verification.job import Job, Needs
 from distgroups.verification.training.causes import Causes, with_cause
+from distgroups.verification.training.clock import Clock
 from distgroups.verification.training.finding_log import Audience, FindingLog, Kind, Moment
 from distgroups.verification.training.history import History
 from distgroups.verification.training.last_writes import judge_last_writes
@@ -111,6 +111,7 @@ class Auditor:
             on_capture=lambda: self.cannot_check("what is captured in a CUDA graph"),
         )
         self.recorder = Recorder(self.hooks, self, every, last_step)
+        self._clock = Clock(self.hooks)
         self._causes = Causes(self.hooks, self.recorder)
         hear_world_end(self.hooks, lambda: self.end(has_failed=isinstance(sys.exc_info()[1], Exception)))
         if self._final_checks:
@@ -211,9 +212,10 @@ class Auditor:
         alone = compare({this_rank(): summary}, values.get)
         # Without a wrapper, the ranks can still be compared in how they shuffle and whether they share gradients.
         members = peers.ranks if len(peers.ranks) > 1 else rank_set(job.ranks.members)
-        name = self._round_name(history, peers, members) if len(members) > 1 and not peers.lacks_clock else None
-        if peers.lacks_clock:  # ranks that were compared at different moments would seem to differ
+        point = self._clock.name_look(history, peers)
+        if point is None:
             self.cannot_check("agreement between ranks (torch does not count this backend's collectives)")
+        name = None if point is None or len(members) == 1 else self._round_name(history, members, point)
         self.ledger.add_look(history, observed, len(peers.ranks), name)
         if name is not None:
             self.board.post(name, sorted(members), summary, values, _as_json(name, moment, compare))
@@ -245,7 +247,7 @@ class Auditor:
         summary, values = comparison.pack(checks, comparison.observe(checks, job))
         alone = compare({this_rank(): summary}, values.get)
         if len(peers.ranks) > 1 and self._log.has_news(alone.report):
-            name = f"{self._round_name(history, peers, peers.ranks)}/after"
+            name = self._round_name(history, peers.ranks, f"after {self._clock.name_look(history, peers)}")
             self.board.post(name, sorted(peers.ranks), summary, values, _as_json(name, moment, compare))
             self.collect(_NEWS_PATIENCE)
         self._log.learn(moment, alone.report, alone.tentative)
@@ -266,13 +268,8 @@ class Auditor:
         job.replaced_names = expected.replaced_names
         return job
 
-    def _round_name(self, history: History, peers: Peers, members: frozenset[int]) -> str:
-        """Ranks that have taken different numbers of steps, as after DDP's `join`, still agree on the clock."""
-        prefix = f"{self._name}/{history.key}/{replicas_key(members)}/{peers.clock}"
-        if peers.clock is None:
-            return f"{prefix}/{history.step}"
-        history.looks_at_clock = Counter({peers.clock: history.looks_at_clock[peers.clock] + 1})
-        return f"{prefix}/{history.looks_at_clock[peers.clock]}"
+    def _round_name(self, history: History, members: frozenset[int], point: str) -> str:
+        return f"{self._name}/{history.key}/{replicas_key(members)}/{point}"
 
 
 def _compare(

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from distgroups.backends import LiveModel
-from distgroups.backends.libraries.torch_internals import collectives_so_far
 from distgroups.ranks.collectives import this_rank
 from distgroups.ranks.sets import rank_set
 
@@ -17,8 +16,7 @@ class Peers(NamedTuple):
     ranks: frozenset[int]  # that shard or replicate the model with this one
     batch_ranks: frozenset[int]  # those of them that should each see other data
     uncoupled_names: set[str]  # the parameters that no wrapper keeps alike
-    clock: int | None  # equal on all of `ranks` at one point of the job
-    lacks_clock: bool = False  # a wrapper joins them, and its backend does not count collectives
+    process_groups: frozenset[dist.ProcessGroup]  # the wrappers', that have all of `ranks`
 
 
 def find_peers(live: LiveModel) -> Peers:
@@ -32,11 +30,8 @@ def find_peers(live: LiveModel) -> Peers:
         if not spread.process_groups:
             uncoupled_names.add(name)
     ranks = _largest(grids)
-    covering = [group for grid in grids for group in grid if group.size() == len(ranks) > 1]
-    counts = [collectives_so_far(group) for group in set(covering)]
-    lacks_clock = None in counts
-    clock = sum(filter(None, counts)) if counts and not lacks_clock else None
-    return Peers(ranks, _largest(batch_grids), uncoupled_names, clock, lacks_clock)
+    covering = frozenset(group for grid in grids for group in grid if group.size() == len(ranks) > 1)
+    return Peers(ranks, _largest(batch_grids), uncoupled_names, covering)
 
 
 def _largest(grids: Iterable[Sequence[dist.ProcessGroup]]) -> frozenset[int]:
