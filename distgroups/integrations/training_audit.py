@@ -49,7 +49,12 @@ class TrainingAudit:
         self._auditor.close()
 
     def share_news(self, timeout: float | None) -> Report:
-        """Collective. What any rank has found since the last call."""
+        """Collective. What any rank has found since the last call.
+
+        A callback raises on all ranks after the same batch, or the others would hang in their next collective. The
+        looks' own rounds cannot give that: a rank learns their outcome whenever it next looks, some looks are one
+        rank's alone, and a round has only the ranks of one wrapper. So this is one round of the waiting kind.
+        """
         news = Report(tuple(one for one in self._auditor.findings.values() if one.kind not in self._shared))
         ranks = open_ranks("verify", self._layout.group, timeout)
         report = report_from(ranks.reduce(dataclasses.asdict(news), _merge))
