@@ -15,7 +15,7 @@ from distgroups.backends.hooks import surroundings
 from distgroups.backends.hooks.surroundings import Collector
 from distgroups.backends.libraries.torch_internals import open_ranks
 from distgroups.backends.optimizers.opening import open_as_backend_steps
-from distgroups.backends.optimizers.whole import OWNER_FIELD, Delegating, Ownership, state_by_name
+from distgroups.backends.optimizers.whole import OWNER_FIELD, Delegating, Ownership, state_by_name, stepping_delegates
 from distgroups.base.arguments import require_counts
 from distgroups.base.errors import BackendError, CheckpointError, ConfigError, warn
 from distgroups.optim.cohorts import Cohort, WholeTensor, form_cohorts
@@ -116,10 +116,11 @@ class WholeTensorOptimizer(Delegating):
             if surroundings.is_deepspeed_starting(self._model):
                 return loss
             self._waves = self._connect(stepped_ids)
-        for waves in self._waves:
-            if id(waves.tensors[0].held.stepped) in stepped_ids:
-                self._step_cohort(waves)
-        self._step_shards()
+        with stepping_delegates():
+            for waves in self._waves:
+                if id(waves.tensors[0].held.stepped) in stepped_ids:
+                    self._step_cohort(waves)
+            self._step_shards()
         self.has_stepped = True
         self._is_consolidated = False
         return loss

@@ -20,8 +20,10 @@ from distgroups.backends.hooks.quiet_hooks import QuietHooks
 from distgroups.verification.training.auditor import Auditor
 from distgroups.verification.training.history import FIRST_STEPS
 from scripts.benchmarks.measuring import extra_megabytes, on_ranks, seconds, smol
+from tests.watching.stepping import KINDS
 
 USUAL_PERIOD = 100
+STEPS_BY_TENSORS = {20: 100, 200: 30, 1000: 11, 5000: 11}
 NEVER = 10**9
 MEASURED_PERIOD = 16  # steps 11 to 16 hold one look, the steps that lead up to it, and some that are only counted
 
@@ -91,29 +93,19 @@ def measure(wrap, make_model, tokens=128, weigh=extra_megabytes):
     return Cost(statistics.median(own_work), sum(in_hooks), min(in_hooks), max(rises))
 
 
-def small_job(tensors):
-    """Returns a function that takes a step. It fetches from a loader and clips, so that every hook has its turn."""
-    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(tensors // 2))
-    optimizer = torch.optim.AdamW(layers.parameters(), lr=1e-5)
-    batches = iter(torch.utils.data.DataLoader(torch.randn(10_000, 4), batch_size=4))
-
-    def step():
-        batch = next(batches)
-        torch.stack([layer(batch) for layer in layers]).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(layers.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
+def small_job(tensors, kind="plain"):
+    """Returns a function that takes a step."""
+    job = KINDS[kind](tensors)
     for _ in range(FIRST_STEPS + 1):
-        step()
-    return step
+        job.step()
+    return job.step
 
 
-def seconds_in_hooks(tensors, steps):
+def seconds_in_hooks(kind, tensors, steps):
     """The median, of steps without a look."""
     clock, in_hooks = HookClock(), []
     with clock.installed(), dg.watch(every=NEVER) as watcher:
-        step = small_job(tensors)
+        step = small_job(tensors, kind)
         for _ in range(steps):
             clock.seconds = 0.0
             step()
@@ -134,10 +126,15 @@ def whole_steps(tensors=2, rounds=9, steps=500):
 
 
 def print_steps_without_a_look():
+    from scripts.benchmarks import watch  # the rank finds the function under this name
+
+    for kind in KINDS:
+        sizes = STEPS_BY_TENSORS if kind == "plain" else (20, 200, 1000)
+        costs = {size: on_ranks(1, watch.seconds_in_hooks, kind, size, STEPS_BY_TENSORS[size]) for size in sizes}
+        listed = ", ".join(f"{cost * 1e6:.0f} us at {tensors}" for tensors, cost in costs.items())
+        print(f"in the hooks, {kind}: {listed} tensors", flush=True)
     torch.set_num_threads(1)
     with contextlib.redirect_stderr(io.StringIO()):
-        for tensors, steps in {2: 500, 20: 500, 200: 100, 1000: 30, 5000: 15}.items():
-            print(f"{tensors} tensors: {seconds_in_hooks(tensors, steps) * 1e6:.0f} us in the hooks")
         unwatched, watched = whole_steps()
     print(f"a whole step of 2 tensors: {unwatched * 1e6:.0f} us, and {watched * 1e6:.0f} us watched")
 

@@ -35,7 +35,7 @@ class QuietHooks:
         """In compiled or traced code, and in a CUDA graph, the hook does nothing. If `function` raises, it gives None.
 
         The script's dispatch modes do not see its work. Selective checkpointing would expect to see it again.
-        A function in `rests` has none of that protection, so it must touch no tensor. A hook that rests gives
+        A function in `rests` has none of that protection, so it must wait for no device. A hook that rests gives
         `when_resting`.
         """
 

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler
 
 from distgroups.backends.hooks.loss_graphs import plain_loss
 from distgroups.backends.hooks.quiet_hooks import QuietHooks, has_compiled
 from distgroups.backends.hooks.routine import Routine
-from distgroups.backends.optimizers.plain import contained_optimizers, hook_into_step
+from distgroups.backends.hooks.step_events import StepListener, hear_steps, is_inside_backward, is_inside_deepspeed
+from distgroups.backends.optimizers.plain import contained_optimizers
 from distgroups.backends.optimizers.whole import serves_another
-from distgroups.base import call_sites
 
 
 class Action(enum.Enum):
@@ -48,7 +47,7 @@ class Batch(NamedTuple):
     sampler: DistributedSampler[Any] | None  # only with the first, and only if it shuffles
 
 
-class Listener(Protocol):
+class Listener(StepListener, Protocol):
     """An optimizer is always the torch optimizer that has the groups, whatever wraps it.
 
     While the hooks rest, it hears nothing of clipping or of `zero_grad`, and of batches, backward passes and steps only
@@ -57,7 +56,6 @@ class Listener(Protocol):
 
     def did(self, action: Action) -> None: ...
     def added_group(self, optimizer: Optimizer) -> None: ...
-    def made_engine(self, optimizer: Optimizer, engine: nn.Module) -> None: ...
     def loaded_state(self, optimizer: Optimizer) -> None: ...
     def passed_over_state(self) -> None: ...
     def fetched(self, batch: Batch) -> None: ...
@@ -69,10 +67,6 @@ class Listener(Protocol):
     def after_clipping(self) -> None: ...
     def clipped(self, params: list[torch.Tensor], max_norm: Any) -> None: ...
     def left_clipping_to_engine(self, max_norm: Any) -> None: ...
-    def before_scaled_step(self, optimizer: Optimizer) -> None: ...
-    def before_step(self, optimizer: Optimizer) -> None: ...
-    def after_step(self, optimizer: Optimizer, was_skipped: bool | torch.Tensor) -> None: ...
-    def stepped_inside_backward(self) -> None: ...
 
 
 class IdleListener:
@@ -90,7 +84,9 @@ class IdleListener:
 
 def listen(hooks: QuietHooks, listener: Listener, routine: Routine | None = None) -> None:
     """Until the hooks' patches are undone. A library is hooked when the script imports it."""
-    events = _Events(hooks, listener, routine or Routine())
+    routine = routine or Routine()
+    hear_steps(hooks, listener, routine)
+    events = _Events(hooks, listener, routine)
     events.hook_models()
     events.hook_optimizers()
     events.hook_gradients()
@@ -141,8 +137,6 @@ class _Events:
         self._hooks = hooks
         self._listener = listener
         self._routine = routine
-        self._skipped_before_step = 0
-        self._has_engine = False
         self._kind_before_cast: set[tuple[torch.dtype, torch.device]] = set()
 
     def hook_models(self) -> None:
@@ -157,11 +151,6 @@ class _Events:
         hooks.surround(Optimizer, "add_param_group", after=self._on_added_group)
         hooks.surround(Optimizer, "load_state_dict", after=lambda one, *args, **kwargs: listener.loaded_state(one))
         self._note(torch.optim.lr_scheduler.LRScheduler, "__init__", Action.BUILD_SCHEDULER)
-        hooks.surround(torch.amp.GradScaler, "step", before=self._on_scaled_step)
-        on_step = hooks.quiet(self._on_step, rests=self._routine.skips_step_begin)
-        on_stepped = hooks.quiet(self._on_stepped, rests=self._routine.skips_step_end)
-        hooks.patches.on_undo(register_optimizer_step_pre_hook(on_step).remove)
-        hooks.patches.on_undo(register_optimizer_step_post_hook(on_stepped).remove)
 
     def hook_gradients(self) -> None:
         self._hooks.surround(
@@ -189,8 +178,6 @@ class _Events:
     def hook_deepspeed(self, engines: Any) -> None:
         engine = engines.DeepSpeedEngine
         self._hooks.surround(engine, "__init__", after=self._on_engine)
-        # `step` is called for each micro-batch, and the optimizer's own hooks run after the gradients are freed.
-        self._hooks.surround(engine, "_take_model_step", self._on_engine_step, self._on_engine_stepped)
         self._hear_zero_grad(engine)
         self._hear_zero_grad(engines.DeepSpeedZeroOptimizer)
 
@@ -206,7 +193,7 @@ class _Events:
 
     def _hear_zero_grad(self, owner: type) -> None:
         def if_scripts_own(tell: Callable[[], None], *args: Any, **kwargs: Any) -> None:
-            if not _is_inside_deepspeed():
+            if not is_inside_deepspeed():
                 tell()
 
         before = functools.partial(if_scripts_own, self._listener.before_zero_grad)
@@ -243,17 +230,17 @@ class _Events:
         self._routine.passes_to_hear += 1
 
     def _on_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_inside_backward():
+        if not is_inside_backward():
             self._routine.count_backward()
             self._listener.given_loss(plain_loss(tensors, *args, **kwargs))
             self._listener.before_backward(tensors)
 
     def _on_backward_done(self, *args: Any, **kwargs: Any) -> None:
-        if not _is_inside_backward():
+        if not is_inside_backward():
             self._listener.after_backward()
 
     def _on_clip(self, params: list[torch.Tensor], max_norm: Any, *args: Any) -> None:
-        if not _is_inside_deepspeed():
+        if not is_inside_deepspeed():
             self._listener.clipped(params, max_norm)
 
     def _on_clipped(self, *args: Any) -> None:
@@ -263,70 +250,12 @@ class _Events:
         if accelerator.distributed_type == "DEEPSPEED":
             self._listener.left_clipping_to_engine(max_norm)
 
-    def _on_scaled_step(self, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        if scaler.is_enabled() and not (self._has_engine and _is_inside_deepspeed()):
-            self._listener.before_scaled_step(optimizer)
-
-    def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_inside_backward():
-            self._listener.stepped_inside_backward()
-            return None
-        self._routine.is_step_unheard = False
-        if not _is_scripts_own_step(optimizer):
-            return None
-        before_step = self._hooks.quiet(functools.partial(self._listener.before_step, optimizer))
-        return hook_into_step(before_step, optimizer, args, kwargs)
-
-    def _on_stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not _is_inside_backward() and _is_scripts_own_step(optimizer):
-            # GradScaler lets a fused optimizer skip the step by itself.
-            found_inf = getattr(optimizer, "found_inf", None)
-            self._listener.after_step(optimizer, False if found_inf is None else found_inf)
-
     def _on_engine(self, engine: Any, *args: Any, **kwargs: Any) -> None:
         self._listener.did(Action.WRAP)
         if engine.client_lr_scheduler is None and engine.lr_scheduler is not None:
             self._listener.did(Action.BUILD_SCHEDULER)
         if isinstance(engine.basic_optimizer, Optimizer):
             self._listener.made_engine(engine.basic_optimizer, engine)
-
-    def _on_engine_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
-        self._has_engine = True
-        self._skipped_before_step = engine.skipped_steps
-        self._listener.made_engine(engine.basic_optimizer, engine)  # it may be older than the hooks
-        self._listener.before_step(engine.basic_optimizer)
-
-    def _on_engine_stepped(self, engine: Any, *args: Any, **kwargs: Any) -> None:
-        self._listener.after_step(engine.basic_optimizer, engine.skipped_steps > self._skipped_before_step)
-
-
-def _is_inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _is_inside_deepspeed() -> bool:
-    return any(call_sites.package_of(frame) == "deepspeed" for frame in call_sites.frames())
-
-
-_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # that of every step which runs hooks
-_STEPPING_LIBRARIES = ("deepspeed.", "torch.distributed.checkpoint.")
-
-
-def _is_scripts_own_step(optimizer: Optimizer) -> bool:
-    """Not a part of another optimizer's step, nor one that a library takes to create the state.
-
-    A container's step does not count, and those of the optimizers inside it do.
-    A count of the steps under way would go wrong once one of them raised. The stack cannot.
-    """
-    if serves_another(optimizer) or contained_optimizers(optimizer):
-        return False
-    steps_under_way = 0
-    for frame in call_sites.frames():
-        if frame.f_code is _STEP_CODE:
-            steps_under_way += not contained_optimizers(frame.f_locals["args"][0])
-        if steps_under_way > 1 or str(frame.f_globals.get("__name__")).startswith(_STEPPING_LIBRARIES):
-            return False
-    return True
 
 
 def _kind_of_weights(module: nn.Module) -> set[tuple[torch.dtype, torch.device]]:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from distgroups.backends.libraries.torchao_internals import quantizes_state
 from distgroups.backends.optimizers.adapter import OptimizerAdapter, OptimizerParam, empty_piece
@@ -27,6 +28,7 @@ MATRICES_FIELD = "matrices"  # in place of those fields, a list with the fields 
 OWNER_FIELD = "kept_on_rank"
 
 _IS_MAKING_DELEGATE = ContextVar("is_making_delegate", default=False)
+_KEPT_FROM_DELEGATES: list[RemovableHandle] = []
 
 
 class Ownership(NamedTuple):
@@ -62,6 +64,23 @@ def making_delegate() -> Iterator[None]:
         yield
     finally:
         _IS_MAKING_DELEGATE.reset(token)
+
+
+def keep_from_delegates(patches: Patches, step_hook: RemovableHandle) -> None:
+    """Spare one of torch's global hooks a call for each tensor that is stepped whole."""
+    patches.append(_KEPT_FROM_DELEGATES, step_hook)
+
+
+@contextlib.contextmanager
+def stepping_delegates() -> Iterator[None]:
+    """Inside a `Delegating` optimizer's step."""
+    places: list[Any] = [(handle.hooks_dict_ref(), handle.id) for handle in _KEPT_FROM_DELEGATES]
+    taken_out = [(hooks, key, hooks.pop(key)) for hooks, key in places if key in hooks]
+    try:
+        yield
+    finally:
+        for hooks, key, hook in taken_out:
+            hooks[key] = hook
 
 
 def serves_another(optimizer: torch.optim.Optimizer) -> bool:

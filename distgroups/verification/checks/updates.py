@@ -211,8 +211,7 @@ def _always_skipped(job: Job) -> Iterator[Fault]:
     history = job.training.history
     engine = history.live_engine()
     is_scaled = engine is None or engine_scales_loss(engine)
-    skips = max(history.skips_in_a_row, int(history.fused_skips_in_a_row))
-    if skips >= (SKIPS_SCALED if is_scaled else SKIPS_UNSCALED):
+    if history.skips_in_a_row >= (SKIPS_SCALED if is_scaled else SKIPS_UNSCALED) or history.has_only_fused_skips:
         yield from (ALWAYS_SKIPPED.fault(name) for name in job.training.trained)
 
 

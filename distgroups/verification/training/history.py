@@ -70,7 +70,8 @@ class History:
     was_cleared: bool = False  # the script has called zero_grad on its gradients
     skipped_last_step: bool | torch.Tensor = False
     skips_in_a_row: int = 0  # for gradients that are not finite. A loss scaler's step counts until it is taken.
-    fused_skips_in_a_row: int | torch.Tensor = 0  # that a fused optimizer made itself, counted on its device
+    # Whether a fused optimizer has skipped each of its latest steps by itself. Only a look waits for their device.
+    fused_skips: deque[torch.Tensor] = field(default_factory=lambda: deque(maxlen=SKIPS_SCALED))
     has_had_rate: bool = False
     steps_at_zero_rate: int = 0  # since it had a rate
     steps_before_rate: int = 0  # that were not skipped
@@ -81,7 +82,7 @@ class History:
     epochs: deque[Epoch] = field(default_factory=lambda: deque(maxlen=16))
     repeat: Repeat | None = None
     movement: Movement = field(default_factory=Movement)
-    looks_at_clock: Counter[int] = field(default_factory=Counter)  # only the latest, as in `Peers.clock`
+    looks_at_clock: Counter[int] = field(default_factory=Counter)  # only the latest, for the `Clock`
     wants_look: bool = False  # at its next step, whether or not one is due
 
     def __post_init__(self) -> None:
@@ -108,6 +109,7 @@ class History:
     def add_unheard_steps(self, steps: int, passes_at_latest: int) -> None:
         self.step += steps
         self.skips_in_a_row = 0
+        self.skipped_last_step = self.fused_skips[-1] if self.fused_skips else False
         self.tally.steps += steps
         self.at_step = replace(self.tally, passes=passes_at_latest)
 
@@ -141,22 +143,24 @@ class History:
     def is_uneventful(self) -> bool:
         """Whether its next steps need only be counted, as long as they have a rate."""
         has_rate = self.has_had_rate and not self.steps_at_zero_rate
-        is_under_suspicion = self.wants_look or self.movement.needs_glance or self.skipped_last_step is not False
-        return has_rate and not is_under_suspicion and self.engine is None
+        is_under_suspicion = self.wants_look or self.movement.needs_glance or self.skipped_last_step is True
+        return has_rate and not is_under_suspicion
+
+    @property
+    def has_only_fused_skips(self) -> bool:
+        """In its latest `SKIPS_SCALED` steps."""
+        return len(self.fused_skips) == SKIPS_SCALED and bool(torch.stack(list(self.fused_skips)).ne(0).all())
 
     def end_step(self, was_skipped: bool | torch.Tensor) -> None:
         """Steps that have been skipped for long enough ask for a look."""
         self.at_step.passes = self.tally.passes
         self.skipped_last_step = was_skipped
-        if was_skipped is False:
-            self.skips_in_a_row = self.fused_skips_in_a_row = 0
-        elif isinstance(was_skipped, torch.Tensor):
-            self.skips_in_a_row = 0
-            self.fused_skips_in_a_row = (self.fused_skips_in_a_row + 1) * was_skipped.ne(0)
+        if isinstance(was_skipped, torch.Tensor):
+            self.fused_skips.append(was_skipped)
         else:
-            self.skips_in_a_row += 1
-            self.fused_skips_in_a_row = 0
-            self.wants_look |= self.skips_in_a_row in (SKIPS_UNSCALED, SKIPS_SCALED)
+            self.fused_skips.clear()
+        self.skips_in_a_row = self.skips_in_a_row + 1 if was_skipped is True else 0
+        self.wants_look |= self.skips_in_a_row in (SKIPS_UNSCALED, SKIPS_SCALED)
 
 
 def describe_group(param_group: dict[str, Any]) -> BuiltGroup:

@@ -60,12 +60,15 @@ class Pace:
         steps = self._steps_until_look(history.step) - STEPS_REMEMBERED - 1
         if steps > 0 and history.is_uneventful:
             self._on_leave[id(history.optimizer())] = history
-            self.routine.leaves[id(history.optimizer())] = Leave(steps, self.routine.tally.passes)
+            leave = Leave(steps, self.routine.tally.passes, history.fused_skips, is_engines=history.engine is not None)
+            self.routine.leaves[id(history.optimizer())] = leave
 
     def end_leave(self, history: History) -> None:
         self.count_unheard_steps()
         self._on_leave.pop(id(history.optimizer()), None)
-        self.routine.leaves.pop(id(history.optimizer()), None)
+        leave = self.routine.leaves.pop(id(history.optimizer()), None)
+        if leave is not None and leave.is_left_to_scaler:
+            history.skips_in_a_row += 1
 
     def wake(self, optimizer: object) -> None:
         """Its next step is heard."""
@@ -73,8 +76,9 @@ class Pace:
             self.end_leave(self._on_leave[id(optimizer)])
 
     def end_leaves(self) -> None:
-        self.count_unheard_steps()
-        self._on_leave.clear()
+        for history in list(self._on_leave.values()):
+            self.end_leave(history)
+        self._on_leave.clear()  # of optimizers that have been freed
         self.routine.leaves.clear()
 
     def count_unheard_steps(self) -> None:

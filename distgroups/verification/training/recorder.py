@@ -183,7 +183,7 @@ class Recorder:
             self.gradient_use.excuse_open_passes()
         history = self._roster.get(optimizer)
         if history is not None:
-            self._pace.count_unheard_steps()
+            self._pace.end_leave(history)
             history.skips_in_a_row += 1
             if history.skips_in_a_row == histories.SKIPS_SCALED:
                 self._observer.look(history)
