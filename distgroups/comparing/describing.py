@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from distgroups.base.collector import gc_paused
 from distgroups.base.errors import DistgroupsError
 from distgroups.catalog import Catalog
 from distgroups.comparing.record import Record, Tensor
@@ -19,6 +20,7 @@ from distgroups.sharding.pieces import dtype_name
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+@gc_paused()
 def describe_model(record: Record, tensors: Tensors) -> None:
     entries = {}
     with contextlib.suppress(DistgroupsError):  # FSDP1's merged parameters have no catalog

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distgroups.base.collector import gc_paused
 from distgroups.comparing import record_file
 from distgroups.comparing.record import MAX_PASSES, Record, Step, Tensor
 from distgroups.comparing.settings import read_json, write_json
@@ -67,6 +68,7 @@ def has_all_parts(folder: Path) -> bool:
     return (folder / _CONTENTS).exists()
 
 
+@gc_paused()
 def join_parts(folder: Path) -> Record:
     """Where ranks differ in what they say of one thing, the first counts."""
     contents = _Contents(*read_json(folder / _CONTENTS))

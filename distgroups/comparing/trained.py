@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distgroups.backends.models.fsdp1 import allowing_flat_parameters
+from distgroups.base.collector import gc_paused
 from distgroups.comparing.settings import CannotCompareError
 from distgroups.comparing.tensors import Tensors
 from distgroups.watching.models import FoundModel, find_model
@@ -40,7 +41,8 @@ class Trained:
             return None
         if optimizer is not None and optimizer not in self.optimizers():
             raise CannotCompareError("An optimizer steps beside a DeepSpeed engine. Compare the job without it.")
-        return Tensors(model, self.optimizers(), optimizer)
+        with gc_paused():
+            return Tensors(model, self.optimizers(), optimizer)
 
     def _engine_of(self, optimizer: Optimizer) -> nn.Module | None:
         reference = self._engines.get(optimizer)
@@ -55,6 +57,6 @@ class Trained:
             return next(iter(engines), None)
         params = [param for one in optimizers for param_group in one.param_groups for param in param_group["params"]]
         if self._found is None or not self._found.is_current(params) or self._found.module() is None:
-            with allowing_flat_parameters():
+            with allowing_flat_parameters(), gc_paused():
                 self._found = find_model(params, engine=None)
         return self._found.module()

@@ -98,7 +98,8 @@ def _classes_of_exponents(scale: float) -> np.ndarray:
 
 def length(values: Sketch) -> float:
     """An estimate of the tensor's Euclidean norm. That of a difference of sketches is the tensors' distance."""
-    return math.hypot(*values.tolist())
+    square = float(np.vdot(values, values))
+    return math.sqrt(square) if 1e-200 < square < 1e200 else math.hypot(*values.tolist())  # slower, and has more range
 
 
 def best_factor(values: Sketch, reference: Sketch) -> float:

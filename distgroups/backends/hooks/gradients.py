@@ -17,6 +17,7 @@ from distgroups.backends.models.fsdp2_records import records_of
 from distgroups.backends.models.live import LiveModel
 from distgroups.backends.models.plain import WRAPPER_SEGMENTS
 from distgroups.backends.upstream import imported_class, reads
+from distgroups.base.collector import gc_paused
 from distgroups.base.patches import Patches
 
 
@@ -45,6 +46,7 @@ def member_name(flat_name: str, member: FlatMember) -> str:
     return flat_name.removesuffix("_flat_param") + member.name
 
 
+@gc_paused()
 def hear_autograd(
     hooks: QuietHooks,
     model: nn.Module,
