@@ -1,6 +1,7 @@
 """Find the user's line that gave a loss its last form. The backward pass may be called far from it, as by Trainer.
 
-In anomaly mode autograd keeps a stack with each operation. That is slow, so it is on only from the model's output.
+In anomaly mode autograd keeps a stack with each operation. That is slow and takes kilobytes, so it is on only from the
+model's output.
 """
 
 from __future__ import annotations
@@ -20,20 +21,24 @@ _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 
 
 def keep_stacks_after(hooks: QuietHooks, model: nn.Module, patches: Patches) -> None:
-    """From the end of the model's forward pass, until `patches` are undone."""
-    listening = Patches()
-    patches.on_undo(listening.undo)
+    """From the end of the model's forward pass, until `patches` are undone. A second pass is spared like the first."""
+    keeping = Patches()
+    patches.on_undo(keeping.undo)
+
+    def before_forward(*args: Any) -> None:
+        keeping.undo()
 
     def after_forward(*args: Any) -> None:
-        listening.undo()
-        mode = torch.autograd.set_detect_anomaly(True, check_nan=False)
-        patches.on_undo(mode.__exit__)
+        keeping.undo()
+        keeping.on_undo(torch.autograd.set_detect_anomaly(True, check_nan=False).__exit__)
 
     # Lightning runs `training_step`, and so the loss, inside a wrapper's forward pass.
     inner = getattr(model, "module", model)
     for module in [model, *(inner.children() if hasattr(inner, "training_step") else ())]:
         if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-            listening.on_undo(module.register_forward_hook(hooks.quiet(after_forward)).remove)
+            patches.on_undo(module.register_forward_hook(hooks.quiet(after_forward)).remove)
+            if next(module.parameters(), None) is not None:  # one without may be the loss
+                patches.on_undo(module.register_forward_pre_hook(hooks.quiet(before_forward)).remove)
 
 
 def line_of_loss(loss: Any) -> Line | None:
