@@ -72,7 +72,7 @@ def test_a_count_that_stands_still_beside_another_backend_is_not_believed():
 
 
 def two_ranks_have_a_word():
-    """gloo counts it. With one collective in a step, they would then seem to be a step ahead of the third."""
+    """gloo counts it. They would then seem to be ahead of the third, and be compared with a later step or none."""
     with contextlib.redirect_stderr(io.StringIO()), dg.watch() as watcher:
         run = Run("ddp")
         run.train(map(own_batch, range(3)))
