@@ -1,5 +1,6 @@
 """Files that a release wrote must open in every later one. Never regenerate the samples: add new ones."""
 
+import dataclasses
 import json
 import pickle
 import random
@@ -14,6 +15,9 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
+from distgroups.comparing import record_file
+from distgroups.sharding.pieces import Piece
+from distgroups.sharding.sketch import magnitudes, seed_of, sketch
 from tests.support import jobs, ranks
 from tests.support.runs import Holder
 
@@ -274,3 +278,18 @@ def test_version_3_has_shards_of_several_boxes_and_spared_steps(tmp_path):
         run.save(3)
     assert torch.equal(model.weight, torch.arange(12.0).view(3, 4))
     assert run.steps() == [1, 3]
+
+
+def test_a_record_of_version_1_opens_and_its_sketches_are_still_comparable():
+    """Each of its arrays was made from a multiple of one tensor."""
+    record, name = record_file.read(SAMPLES.with_name("record") / "v1.rec"), "layers.0.up.weight"
+    whole = torch.arange(900.0).view(30, 30) / 900
+    first, second = record.steps
+    of_weight = sketch(Piece.whole(whole), seed_of(name))
+    *sketches, of_gradient, options = dataclasses.astuple(second.tensors[name])[:6]
+    np.testing.assert_allclose(sketches, np.outer([1, 2, 0.5, -0.25], of_weight), rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(of_gradient, magnitudes(Piece.whole(2 * whole)), rtol=1e-6)
+    assert options == {"lr": 0.5, "betas": [0.9, 0.95], "amsgrad": False}
+    assert (first.is_skipped, second.is_skipped) == (False, True)
+    assert [batch.samples for batch in first.batches] == [("sample 1 0",), ("sample 1 1",)]
+    assert {name: tensor.shape for name, tensor in record.tensors.items()} == {name: (30, 30), "mask": (30, 30)}

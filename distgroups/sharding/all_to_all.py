@@ -150,7 +150,7 @@ class AllToAll:
         return _Parcels(buffer, dict(zip(sizes, buffer.split(list(sizes.values())), strict=True)))
 
     def _swap_with_all(self, sent: _Parcels, received: _Parcels) -> None:
-        """gloo has connected all pairs already. It counts a send as a collective, and `watch` needs equal counts."""
+        """gloo has connected all pairs already."""
         received_sizes, sent_sizes = received.sizes(self.members), sent.sizes(self.members)
         dist.all_to_all_single(received.buffer, sent.buffer, received_sizes, sent_sizes, group=self._group)
 
