@@ -29,6 +29,12 @@ def require_sound(config: dict[str, Any], plan: Plan, reader: Reader) -> None:
             warn(f"In the DeepSpeed config, {finding.message}")
 
 
+def keep_clipping_off(config: dict[str, Any], accelerator: Any) -> None:
+    """accelerate 1.11 leaves a clipping of 0 out of the config that it makes, and DeepSpeed then clips at 1."""
+    if accelerator.state.deepspeed_plugin.gradient_clipping == 0 and "gradient_clipping" not in config:
+        PROCESS_WIDE.set_item(config, "gradient_clipping", 0.0)
+
+
 def fill_in_micro_batch(config: dict[str, Any], accelerator: Any) -> None:
     """accelerate takes it from a loader, and `prepare` has none. It lasts, since the accelerator goes on reading it."""
     if config.get(MICRO_BATCH) == "auto":

@@ -143,6 +143,7 @@ def _build_then_wrap(
             "To train both, make an accelerator for each."
         )
     deepspeed_settings.require_sound(config, plan, Reader.PREPARE)
+    deepspeed_settings.keep_clipping_off(config, accelerator)
     deepspeed_settings.fill_in_micro_batch(config, accelerator)
     deepspeed_settings.fill_in_buffer_sizes(config, model, plan.catalog)
     if len(makers) > 1:

@@ -64,6 +64,7 @@ def install(trainer: Any, monitor: Monitor, options: Options) -> Callable[[], No
     if trainer.is_deepspeed_enabled:
         patches.wrap(trainer, "create_scheduler", builder.create_scheduler)
         deepspeed_blocks.honour_in_trainer(patches, trainer, plan)
+        trainer_export.save_adapter(patches, trainer)
     resumer = _take_over_checkpoints(patches, trainer, monitor, options)
     log = TrainerLog(trainer, plan)
     patches.wrap(trainer, "log", log.write_row)

@@ -1,4 +1,4 @@
-"""Make `trainer.save_model()` write the model under a sharded FSDP state dict, where Trainer writes nothing."""
+"""Make `trainer.save_model()` write the model where Trainer writes nothing: under FSDP, and for an adapter."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from distgroups.backends import LiveModel
+from distgroups.backends.libraries import peft_internals
 from distgroups.backends.models.module_state import module_values
 from distgroups.base.patches import Patches
-from distgroups.catalog import Catalog
+from distgroups.catalog import Catalog, Entry
 from distgroups.checkpoint import gather
 
 
@@ -32,12 +33,30 @@ def save_whole_model(patches: Patches, trainer: Any) -> None:
         patches.wrap(accelerator, "get_state_dict", _gather_state_dict)
 
 
+def save_adapter(patches: Patches, trainer: Any) -> None:
+    """Under ZeRO-3, transformers 4 writes an empty one, unless the config has DeepSpeed gather the whole model."""
+
+    def get_state_dict(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return original(model, *args, **kwargs)
+        except ValueError:
+            buffers = {name: ref.tensor for name, ref in LiveModel(model).buffers.items() if ref.persistent}
+            return _gathered(model, lambda entry: entry.trainable) | buffers
+
+    if peft_internals.is_peft_model(LiveModel(trainer.model)):
+        patches.wrap(trainer.accelerator, "get_state_dict", get_state_dict)
+
+
 def _gather_state_dict(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """accelerate has FSDP1 move the gathered weights to the CPU, which crashes the process if they are there."""
-    catalog = Catalog.of(model)  # it may be another than the one that is trained
     others = {key: one.value for key, one in module_values(LiveModel(model)).items()}
-    tensors = dict(gather(catalog, model, to=0))
-    if not tensors:
-        return {}
+    tensors = _gathered(model, select=None)
+    return tensors | others if tensors else {}
+
+
+def _gathered(model: Any, select: Callable[[Entry], bool] | None) -> dict[str, Any]:
+    """Under each of their names, on the first rank."""
+    catalog = Catalog.of(model)  # it may be another than the one that is trained
     aliases = {entry.name: entry.aliases for entry in catalog} | {one.name: one.aliases for one in catalog.buffers}
-    return {alias: tensor for name, tensor in tensors.items() for alias in aliases[name]} | others
+    tensors = dict(gather(catalog, model, select=select, to=0))
+    return {alias: tensor for name, tensor in tensors.items() for alias in aliases.get(name, [name])}

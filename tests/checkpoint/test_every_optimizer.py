@@ -103,7 +103,7 @@ class Training:
             optimizer.step()
         else:
             closure()
-            needs_closure = self.name in {"LBFGS", "AliG", "BSAM", "WSAM", *TWO_PASSES}
+            needs_closure = self.name in {"LBFGS", "AliG", "BSAM", "SSAM", "WSAM", *TWO_PASSES}
             optimizer.step(*([torch.enable_grad()(closure)] if needs_closure else []))
 
     def weights(self):

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -201,6 +202,7 @@ def test_a_name_that_nfs_remembers_as_missing_is_waited_for(tmp_path, monkeypatc
     assert Marked(tmp_path).resume() == 1
     assert forgotten_at
     forgotten_at.clear()
+    monkeypatch.setattr(Path, "stat", forgetful(Path.stat))  # Python 3.10's keeps the `os.stat` that it first saw
     monkeypatch.setattr(local, "_wait_if_listed", lambda path: None)  # without the wait, the fault does strike
     with pytest.raises(dg.CheckpointError, match="Cannot read"):
         Marked(tmp_path).run.steps()

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from peft import get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import distgroups as dg
@@ -171,6 +173,10 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(backend, make_model, tmp_p
     weights = ranks.run(2, best_at_end, backend, make_model, tmp_path)[0]
     assert models.distance(weights, trainers.one_process(make_model(), [trainers.groups_by_hand])) < 5e-6
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-1", "checkpoint-5"]
+    if make_model is trainers.lora_llama:
+        adapter = load_file(tmp_path / "checkpoint-1" / "adapter_model.safetensors")
+        expected = get_peft_model_state_dict(make_model(), state_dict=weights)
+        torch.testing.assert_close(adapter, expected, rtol=0, atol=0)
 
 
 class KeepsACount(torch.optim.SGD):

@@ -54,6 +54,20 @@ FAULTS = [
         raised="in its own format, and cannot load it",
     ),
     Fault(
+        "transformers",
+        "4.57.",
+        "Trainer cannot resume its own checkpoint under DDP on CPU ranks",
+        tests=r"^test_trainer_resumes_exactly",
+        raised="don't know how to restore data location",
+    ),
+    Fault(
+        "transformers",
+        "4.57.",
+        "BERT takes no count of items, so it cannot ignore one",
+        tests=r"a_loss_that_ignores_trainers_count",
+        raised="unexpected keyword argument 'num_items_in_batch'",
+    ),
+    Fault(
         "accelerate",
         "1.11.",
         "loading on the first rank takes a buffer for a DTensor",
