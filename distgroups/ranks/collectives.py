@@ -213,7 +213,7 @@ class Ranks:
         if self._all_have_come:
             message = (
                 f"{name_ranks(absent)} made no progress in distgroups.{self.operation} for {self.timeout:g} s. "
-                "Look in their logs for a crash or a stuck file system, or raise timeout=."
+                "Look in their logs for a crash. If the storage is slow or unavailable, raise timeout=."
             )
         else:
             message = (

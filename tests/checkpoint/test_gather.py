@@ -71,6 +71,13 @@ def test_a_step_or_a_load_inside_the_loop_is_refused_and_a_backward_pass_is_not(
     ranks.run(2, changes_inside_the_loop, tmp_path)
 
 
+def test_a_change_of_one_element_inside_the_loop_is_refused():
+    model = nn.Sequential(nn.Embedding(500, 8), nn.Embedding(500, 8))
+    with small_buckets(), pytest.raises(dg.CheckpointError, match="has changed inside the loop"):
+        for _ in dg.gather(dg.Catalog.of(model), model):
+            model[1].weight.data[11, 3] += 1
+
+
 def masters_of(job):
     return {name: safe_get_full_fp32_param(param).clone() for name, param in job.module.named_parameters()}
 

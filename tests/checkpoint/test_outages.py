@@ -103,7 +103,7 @@ def test_the_pauses_grow_differ_on_equal_seeds_and_leave_the_runs_random_state(p
         pauses.clear()
         random.seed(0)
         state = random.getstate()
-        with patience.Patience(1800).applied(), pytest.raises(OSError, match="waited for 1800 s"):
+        with patience.Patience(1800).applied(), pytest.raises(OSError, match="after 1800 s of trying"):
             outages.patiently(fail)
         assert random.getstate() == state
         schedules.append(list(pauses))
@@ -222,7 +222,7 @@ def test_a_503_is_known_as_it_comes_through_s3fs(pauses, monkeypatch):
         use_s3(f"http://127.0.0.1:{server.server_port}")
         fsspec.config.conf["s3"]["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
         try:
-            fails_without_blame(Marked("s3://bucket/run", nn.PReLU(), timeout=100).resume, "waited for 100 s")
+            fails_without_blame(Marked("s3://bucket/run", nn.PReLU(), timeout=100).resume, "after 100 s of trying")
         finally:
             server.shutdown()
     assert server.requests == len(pauses) + 1 > 10
@@ -239,7 +239,7 @@ def resume_while_one_rank_is_throttled(folder):
     ObjectStore.before, end = strike, time.monotonic() + 0.3
     assert marked.resume() == 2
     end = float("inf")
-    fails_without_blame(marked.resume, "On rank 1: .* waited for 1 s")
+    fails_without_blame(marked.resume, r"On rank 1: .* after \d+ s of trying")
 
 
 def test_the_other_ranks_wait_too_and_learn_the_cause(tmp_path):

@@ -183,7 +183,7 @@ def test_a_resume_refuses_to_drop_what_a_rank_had_for_itself(tmp_path):
     first, second = ranks.run(2, resumes_under_ddp, tmp_path / "Checkpoints")
     assert first == second
     assert "wrapped in another way" in first
-    assert "now there are 1" in resumes_under_ddp(tmp_path / "Checkpoints")
+    assert "the number of ranks is now 1" in resumes_under_ddp(tmp_path / "Checkpoints")
 
 
 def stepped_apart(folder):

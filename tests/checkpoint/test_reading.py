@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distgroups as dg
+from distgroups.backends import LiveModel
 from distgroups.checkpoint.loading import copying
 from distgroups.checkpoint.running.host_buffer import HostBuffer
 from distgroups.checkpoint.stored import blocks
@@ -129,6 +130,14 @@ def loads_while_it_is_truncated(folder):
 
 def test_a_file_that_is_truncated_during_a_load_is_an_error_and_no_signal(tmp_path):
     assert ranks.run(1, loads_while_it_is_truncated, tmp_path) == ["DamagedCheckpointError"]
+
+
+def test_a_load_that_fails_after_its_check_says_that_the_model_is_partly_loaded(tmp_path, monkeypatch):
+    model = nn.Linear(50, 50)
+    dg.save(dg.Catalog.of(model), model, tmp_path)
+    monkeypatch.setattr(LiveModel, "free_gathered", lambda live: os.truncate(tmp_path / "model.safetensors", 1000))
+    with pytest.raises(dg.CheckpointError, match=r"truncated.*partly loaded"):
+        dg.load(dg.Catalog.of(model), model, tmp_path)
 
 
 def is_mapped(address):

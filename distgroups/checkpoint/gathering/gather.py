@@ -39,8 +39,8 @@ def gather(
     """Yield the name and the whole tensor of each parameter and persistent buffer, and each tie once. Collective.
 
     The tensors are copies on the model's device, and yours to keep. They are the master weights where the backend has
-    any. The model is read a bucket at a time as the loop goes on, so a step inside the loop is an error. A rank
-    that leaves the loop early waits there until the others have theirs.
+    any. The model is read a bucket at a time as the loop goes on, and one that has changed by then is an error. A
+    rank that leaves the loop early waits there until the others have theirs.
 
     Args:
         select: A selector, or any function of an entry. Only those parameters are gathered, and no buffer.

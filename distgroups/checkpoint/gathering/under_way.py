@@ -19,11 +19,9 @@ from torch import nn
 
 from distgroups.backends import LiveModel
 from distgroups.base.errors import CheckpointError, ConfigError, RankError
-from distgroups.checkpoint.format.tensor_files import Specs
 from distgroups.checkpoint.gathering.itinerary import Itinerary, Pieces
 from distgroups.ranks.collectives import Ranks
-from distgroups.sharding.pieces import as_bytes
-from distgroups.sharding.samples import sample
+from distgroups.sharding.checksum import LATEST
 
 Pair = tuple[str, torch.Tensor]
 
@@ -75,7 +73,7 @@ class Gathering(Iterator[Pair]):
         self._ranks = ranks
         self._device = live.accelerator_device()
         self._buckets = deque(itinerary.buckets)  # that are yet to come
-        self._samples = deque(map(self._sample, itinerary.buckets))  # of those, as they were at the call
+        self._checksums_at_call = self._checksums(itinerary.specs)
         self._fetched: deque[Pair] = deque()
         self._is_closed = False
         _UNDER_WAY[self] = live.root.module
@@ -153,7 +151,6 @@ class Gathering(Iterator[Pair]):
                 )
             pairs = self._fetch(is_broadcast=poll.wanting_broadcast > 0)
             self._buckets.popleft()
-            self._samples.popleft()
             return pairs
         except BaseException:
             self.abandon()
@@ -172,13 +169,15 @@ class Gathering(Iterator[Pair]):
             )
         return poll
 
-    def _sample(self, bucket: Specs) -> list[torch.Tensor]:
-        return sample(piece.data for key in bucket for piece in self._pieces.get(key, ()))
+    def _checksums(self, keys: Collection[str]) -> dict[str, int]:
+        """Of this rank's pieces of those tensors."""
+        checksums = LATEST.checksums_in_blocks(self._pieces.get(key, ()) for key in keys)
+        return dict(zip(keys, checksums, strict=True))
 
     def _has_changed(self) -> bool:
         """Whether the next bucket's pieces are no longer as they were at the call."""
-        pairs = zip(self._samples[0], self._sample(self._buckets[0]), strict=True)
-        return not all(torch.equal(as_bytes(then), as_bytes(now)) for then, now in pairs)
+        now = self._checksums(self._buckets[0])
+        return any(checksum != self._checksums_at_call[key] for key, checksum in now.items())
 
     def _fetch(self, is_broadcast: bool) -> list[Pair]:
         """Each tensor has memory of its own. A view would keep its bucket alive, and be pickled with all of it."""

@@ -197,7 +197,10 @@ def _try_values(plan: LoadPlan, ranks: Ranks) -> None:
 def _apply(plan: LoadPlan, ranks: Ranks) -> None:
     """Nothing that can be foreseen fails from here on."""
     plan.destination.state.live.free_gathered()
-    fields_by_name = copy_tensors(plan, ranks)
+    try:
+        fields_by_name = copy_tensors(plan, ranks)
+    except CheckpointError as error:  # a file or its storage has failed since the check
+        raise CheckpointError(f"{error} The model is partly loaded, so load again before you use it.") from error
     module_values.give_values(plan.values)
     _mark_as_initialized(plan)
     if plan.checkpoint.manifest is not None and plan.checkpoint.manifest.trainable_only:

@@ -20,9 +20,8 @@ def with_own_copies(plan: LoadPlan, ranks: Ranks) -> LoadPlan:
     manifest, saved_count = plan.checkpoint.manifest, plan.checkpoint.rank_count
     if manifest is not None and (manifest.own_keys or manifest.own_files) and saved_count != ranks.size:
         lost = name_list(manifest.own_keys) or "buffers or extra state"
-        return replace(
-            plan, lost_copies=f"each of the {saved_count} ranks had its own {lost}, and now there are {ranks.size}"
-        )
+        reason = f"each of the {saved_count} ranks had its own {lost}, and the number of ranks is now {ranks.size}"
+        return replace(plan, lost_copies=reason)
     own = plan.checkpoint.own_copies(ranks.members.index(ranks.rank), ranks.size)
     return _with_own(plan, own, ranks) if own else plan
 

@@ -95,7 +95,7 @@ class Checkpoints:
         self._in_flight: BackgroundSave | None = None
         self._first_save_id: str | None = None
         self._run_id: str | None = None
-        self._is_known_to_resume = False
+        self._is_known_to_be_resumable = False
         self._step_saved_since_training: int | None = None
         self._last_extra: Any = None  # encoded
 
@@ -165,6 +165,7 @@ class Checkpoints:
         self._save(step, extra, makes_room=True)
 
     def _save(self, step: int, extra: Mapping[str, Any] | None, makes_room: bool) -> None:
+        """If it `makes_room`, it first deletes what earlier saves have left."""
         self._join()
         ranks = self._open_ranks("save")
         snapshot, extra = self._take_snapshot(step, extra, ranks)
@@ -173,7 +174,7 @@ class Checkpoints:
         background_ranks = self._open_ranks(f"save (background {self._first_save_id})")
         self._run_id = self._run_id or snapshot.save_id
         writer = Writer(snapshot, extra, self._run_id, self._retention, background_ranks)
-        if snapshot.disk.is_shared_by_all or self._is_known_to_resume:
+        if snapshot.disk.is_shared_by_all or self._is_known_to_be_resumable:
             self._in_flight = BackgroundSave([functools.partial(writer.write, makes_room), writer.remove_outdated])
         else:
             writer.write(makes_room)
@@ -185,23 +186,24 @@ class Checkpoints:
     def _take_snapshot(
         self, step: int, extra: Mapping[str, Any] | None, ranks: Ranks
     ) -> tuple[Snapshot, dict[str, Any]]:
-        """Also a copy of `extra` on the host, with the step."""
+        """Returns the snapshot, and a copy of `extra` on the host that has the step."""
         with ranks.fail_at_next_collective():
             live = self._snapshots.describe()
             self._give_notes()
             step = _as_step(step)
             extra_data.require_storable(extra or {})
             copied = values.decode(values.encode({**(extra or {}), "step": step}))
-        if self._first_save_id is None:  # or an earlier job could delete the files by which the ranks find their disks
+        # The claim comes first. An earlier job could otherwise delete the files by which the ranks find their disks.
+        if self._first_save_id is None:
             with ranks.fail_at_next_collective(long_running=True), explained("save to", self._root):
                 if ranks.is_first:
                     self._retention.claim.take()
         return self._snapshots.take(live, step, ranks), copied
 
     def spare(self, steps: Iterable[int]) -> None:
-        """Have `keep` leave these steps alone, in place of those that it spared before. The first rank's count.
+        """Have `keep` leave these steps alone, in place of those that it spared before.
 
-        The next save stores them, and `resume` restores them.
+        Only the first rank's call matters. The next save stores them, and `resume` restores them.
 
         Example:
             run.spare([best_step])
@@ -227,7 +229,7 @@ class Checkpoints:
         ranks = self._open_ranks("save")
         signalled_ranks, failed_ranks = ranks.all_reduce_sum([is_signalled, has_failed], self._objects.device)
         if not signalled_ranks and not failed_ranks:
-            self._step_saved_since_training = None
+            self._step_saved_since_training = None  # the caller goes on to train
             return False
         with ranks.fail_at_next_collective():
             extra_data.require_storable(extra or {})
@@ -291,12 +293,12 @@ class Checkpoints:
             raise in_flight.error
 
     def _give_notes(self) -> None:
-        """Only the first rank of a disk has any, and a warning may be set to raise."""
+        """Give the warnings that the save's thread has left. This may raise, on the first rank of a disk alone."""
         while self._retention.notes:
             warn(self._retention.notes.pop(0))
 
     def _sound_folders(self) -> list[StepFolder]:
-        """Those in which no resume has found damage."""
+        """The steps' folders, but for those in which a resume has found damage."""
         return [folder for folder in step_folders(self._root) if folder.name not in self._retention.damaged]
 
     def _open_ranks(self, operation: str) -> Ranks:
@@ -308,7 +310,7 @@ class Checkpoints:
             with Restore(
                 writer.folder, ResumeOptions(), self._job._replace(scheduler=None), self._layout, self._objects, ranks
             ):
-                self._is_known_to_resume = True
+                self._is_known_to_be_resumable = True
         except DamagedCheckpointError as error:
             writer.discard()
             raise CheckpointError(

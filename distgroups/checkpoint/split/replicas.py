@@ -116,8 +116,8 @@ def _warn_or_refuse(names: list[str], counted_apart: list[str], view: GlobalView
                 f"would be lost. If they rightly differ, as experts do, keep them all with layout={layout}."
             )
     ranks.warn(
-        f"Ranks hold different values of {name_list(names)}, which no wrapper keeps equal. {title} gets each rank's, "
-        "but on another number of ranks, and for other tools, it has only the lowest rank's. "
+        f"Ranks hold different values of {name_list(names)}, which no wrapper keeps equal, so {title} gets each "
+        "rank's. On another number of ranks, and for other tools, it has only the lowest rank's. "
         f"If they rightly differ, as experts do, declare them with layout={layout}. Otherwise see verify."
     )
 

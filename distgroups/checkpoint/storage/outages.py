@@ -59,7 +59,8 @@ def patiently(attempt: Callable[[], _Answer]) -> _Answer:
     An address that gives no answer at all may be misspelt, so it gets no more than the default timeout.
     """
     allowed = patience.Patience.current()
-    first_failure: float | None = None
+    start = time.monotonic()
+    first_failure: float | None = None  # the limit counts from here, since a sound upload may have taken long
     pause, has_given_notice = _FIRST_PAUSE_SECONDS, False
     while True:
         try:
@@ -73,9 +74,9 @@ def patiently(attempt: Callable[[], _Answer]) -> _Answer:
         if waited >= limit or allowed.is_spent:
             allowed.is_spent = True
             advice = "Try again later" if outage.has_answered else "Check its address, or try again later"
-            message = f"the store is unavailable ({outage}), and was waited for {limit:g} s. {advice}"
+            message = f"the store is unavailable ({outage}), after {time.monotonic() - start:.0f} s of trying. {advice}"
             raise OSError(errno.EIO, message)  # without a cause, so that no caller takes it for an outage to wait for
-        if waited > _NOTICE_SECONDS and not has_given_notice:
+        if time.monotonic() - start > _NOTICE_SECONDS and not has_given_notice:
             has_given_notice = True
             notice = f"distgroups: the store is unavailable ({outage}). Trying for up to {limit:g} s."
             print(notice, file=sys.stderr, flush=True)
