@@ -37,7 +37,8 @@ def with_and_without_counter():
     dist.ProcessGroup._get_sequence_number_for_group = unsupported
     raising = watch_faulty_job()
     dist.ProcessGroup._get_sequence_number_for_group = lambda process_group: 0
-    constant = watch_faulty_job()
+    with mock.patch.object(dist, "get_backend", return_value="a plugin"):
+        constant = watch_faulty_job()
     del dist.ProcessGroup._get_sequence_number_for_group
     return counted, raising, constant, watch_faulty_job()
 
@@ -52,6 +53,25 @@ def test_ranks_are_then_not_checked_against_each_other_and_each_is_still_checked
         assert "replicas" not in checked
         assert NOT_COUNTED in skipped
         assert not [what for what in skipped if what.startswith("some steps")]
+
+
+def stepping_before_any_collective():
+    with contextlib.redirect_stderr(io.StringIO()), dg.watch() as watcher:
+        run = Run("fsdp1_NO_SHARD")
+        with run.model.no_sync():
+            run.model(own_batch(0)).backward()
+        run.step()
+        count = dist.group.WORLD._get_sequence_number_for_group()
+        dist.barrier()
+    return count, {finding.code for finding in watcher.report.findings}, watcher.report.skipped
+
+
+@pytest.mark.slow
+def test_a_true_count_of_nothing_is_believed():
+    for count, found, skipped in ranks.run(2, stepping_before_any_collective):
+        assert count == 0
+        assert "gradients-differ" in found
+        assert NOT_COUNTED not in skipped
 
 
 def joining_with_an_idle_backend():

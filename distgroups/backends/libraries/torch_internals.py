@@ -103,12 +103,13 @@ def collectives_so_far(process_group: Any) -> int | None:
     """As its default backend counts them. None if that does not, as "nccl-lazy", or if a release drops the method.
 
     "nccl" counts collectives alone, in its old form and in that of torch 2.15. gloo also counts what a rank sends and
-    receives.
+    receives. From any other backend, a count of 0 may mean that it never counts.
     """
     try:
-        return process_group._get_sequence_number_for_group()
+        count = process_group._get_sequence_number_for_group()
     except (AttributeError, RuntimeError):
         return None
+    return count if count > 0 or dist.get_backend(process_group) in ("gloo", "nccl") else None
 
 
 def has_several_backends(process_group: Any) -> bool:

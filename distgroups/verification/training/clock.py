@@ -39,10 +39,10 @@ class Clock:
             count += its_count - self._sends.get(process_group, 0)
         looks = history.looks_at_clock[count] + 1
         history.looks_at_clock = Counter({count: looks})
-        # A wrapper has run some by the first look. Later the count stands still if the script goes round the wrapper,
-        # but also if the model's collectives go through another backend than the one that is asked.
+        # The count stands still if the script goes round the wrapper, but also if the model's collectives go through
+        # another backend than the one that is asked.
         may_count_others = looks > 1 and any(map(has_several_backends, peers.process_groups))
-        return None if count == 0 or may_count_others else f"{count}/{looks}"
+        return None if may_count_others else f"{count}/{looks}"
 
     def _before_send(self, process_group: Any) -> None:
         self._count_before_send = collectives_so_far(process_group) or 0
