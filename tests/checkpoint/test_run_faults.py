@@ -184,11 +184,14 @@ def many_saves(folder):
 
     marked.save(*range(1, 21))
     (memory, objects, *others) = usage()
-    marked.save(*range(21, 221))
+    marked.save(*range(21, 121))
+    (halfway_memory, *_) = usage()
+    marked.save(*range(121, 221))
     (later_memory, later_objects, *later_others) = usage()
     assert later_others == others
     assert later_objects - objects < 100
-    assert later_memory - memory < 4_000_000  # each save copies 400 kB
+    # Each save copies 400 kB, so a leak shows in both halves. In one, Python may enlarge its table of interned strings.
+    assert min(halfway_memory - memory, later_memory - halfway_memory) < 2_000_000
     return marked.run.steps()
 
 

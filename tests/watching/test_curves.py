@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import sys
 
 import pytest
 import torch
@@ -72,14 +73,14 @@ def test_a_step_without_a_look_reads_no_gradient(tmp_path, monkeypatch):
     original = torch._foreach_norm
 
     def counting(*args, **kwargs):
-        calls.extend(kwargs)  # only we pass a dtype
+        calls.append(sys._getframe(1).f_globals["__name__"].partition(".")[0])
         return original(*args, **kwargs)
 
     monkeypatch.setattr(torch, "_foreach_norm", counting)
     curve = train_line(45, tmp_path / "report.json", every=20)
     assert curve["step"] == [*range(1, 11), 20, 40]
     assert curve["gradient_norm"] == pytest.approx(curve["step"])
-    assert calls.count("dtype") == 2 * len(curve["step"])
+    assert calls.count("distgroups") == 2 * len(curve["step"])
 
 
 def test_a_long_run_keeps_its_first_steps_its_last_and_an_even_spread(tmp_path, monkeypatch):

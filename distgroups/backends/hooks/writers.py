@@ -70,7 +70,11 @@ _SKIPPED = (
     _Writer("distgroups.checkpoint", None, ("save",)),
     _Writer("distgroups.checkpoint.running.checkpoints", "Checkpoints", ("save", "_save")),  # also when signalled
 )
-_TORCHS_SAVERS = (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export)
+_TORCHS_SAVERS = [
+    owner
+    for owner in (torch, torch.serialization, torch.jit, torch.jit.RecursiveScriptModule, torch.export)
+    if hasattr(owner, "save")  # torch 2.16 has no `torch.jit.save`
+]
 _SAFETENSORS = ("safetensors.torch", "safetensors.numpy")
 # What the functions above call the place that they write to.
 _DESTINATIONS = ("checkpoint_id", "save_dir", "output_dir", "save_directory", "filepath", "path")
