@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import shutil
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from distgroups.base.errors import CheckpointError
@@ -60,25 +62,42 @@ def format_of(folder: Path) -> Format:
     return Format.PLAIN if (folder / OPTIMIZER_FILE).exists() else Format.NO_STATE
 
 
-def remove_trainers_save(folder: Path) -> None:
-    """What an earlier run left at this step. Trainer would write over it, and it must not mix with the new state."""
-    _remove(folder, _TRAINERS_STATE)
-    if current_save_id(storage_at(folder)) is None:
-        _remove(folder, _TRAINERS_WEIGHTS)
+@contextlib.contextmanager
+def trainers_save_aside(folder: Path, destination: Path) -> Iterator[None]:
+    """What an earlier run left at this step must not mix with the new state, which the block saves to `destination`.
+
+    It is deleted once that save has taken effect, and otherwise put back.
+    """
+    has_trainers_weights = current_save_id(storage_at(folder)) is None
+    paths = _matching(folder, _TRAINERS_STATE + (_TRAINERS_WEIGHTS if has_trainers_weights else ()))
+    if not paths:
+        yield
+        return
+    earlier_save_id = current_save_id(storage_at(destination))
+    aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
+    try:
+        for path in paths:
+            shutil.move(path, aside)
+        yield
+    finally:
+        if current_save_id(storage_at(destination)) == earlier_save_id:
+            for path in list(aside.iterdir()):
+                shutil.move(path, folder)
+        shutil.rmtree(aside)
 
 
 def remove_our_save(folder: Path) -> None:
-    if current_save_id(storage_at(folder)) is not None:
-        _remove(folder, _TRAINERS_WEIGHTS)
-    _remove(folder, [BESIDE, f"{names.SAVE_FOLDER_PREFIX}*"])
-
-
-def _remove(folder: Path, patterns: Iterable[str]) -> None:
-    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+    has_our_weights = current_save_id(storage_at(folder)) is not None
+    ours = (BESIDE, f"{names.SAVE_FOLDER_PREFIX}*")
+    for path in _matching(folder, (_TRAINERS_WEIGHTS if has_our_weights else ()) + ours):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def write_placeholders(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import shutil
 import tempfile
@@ -69,20 +70,24 @@ class Saver:
         extra = {}
         if trainer.is_deepspeed_enabled:
             extra[ENGINE_COUNTERS] = EngineCounters(trainer.model_wrapped).state_dict()
-        with ranks.fail_together(long_running=True):
-            if ranks.is_first:
-                trainer_files.remove_trainers_save(folder)
-        checkpoint.save(
-            self._monitor.plan,
-            trainer.model_wrapped,
-            folder / trainer_files.BESIDE if trainer_writes_model else folder,
-            trainer.optimizer,
-            scheduler=trainer.lr_scheduler,
-            extra=extra,
-            trainable_only=is_peft,
-            layout=self._monitor.layout,
-            timeout=self._monitor.timeout,
-        )
+        destination = folder / trainer_files.BESIDE if trainer_writes_model else folder
+        with contextlib.ExitStack() as earlier_save:
+            with ranks.fail_together(long_running=True):
+                if ranks.is_first:
+                    earlier_save.enter_context(trainer_files.trainers_save_aside(folder, destination))
+            checkpoint.save(
+                self._monitor.plan,
+                trainer.model_wrapped,
+                destination,
+                trainer.optimizer,
+                scheduler=trainer.lr_scheduler,
+                extra=extra,
+                trainable_only=is_peft,
+                layout=self._monitor.layout,
+                timeout=self._monitor.timeout,
+            )
+            with ranks.fail_together(long_running=True):
+                earlier_save.close()
         if trainer_writes_model:
             trainer_internals.save_model_for_checkpoint(trainer, str(folder))
         with ranks.fail_together(long_running=True):

@@ -244,6 +244,35 @@ def test_a_storage_that_fails_is_an_error_and_one_that_lacks_an_operation_is_lef
     assert torch.load(tmp_path / "checkpoint-3/optimizer.pt")["state"]
 
 
+def replace_trainers_save(backend, folder):
+    checkpoint = folder / "checkpoint-3"
+
+    def files():
+        dist.barrier()
+        found = {path.relative_to(checkpoint): path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()}
+        dist.barrier()
+        return found
+
+    train(backend, folder, plan=None, max_steps=3)
+    trainers_own = files()
+    disk_is_full = mock.patch.object(FileWriter, "write", side_effect=OSError(errno.ENOSPC, "No space left"))
+    with disk_is_full, pytest.raises(dg.CheckpointError, match="No space left"):
+        train(backend, folder, max_steps=3)
+    assert files() == trainers_own
+    train(backend, folder, max_steps=3)
+    train(backend, folder / "fresh", max_steps=3)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero2"])
+def test_a_save_in_trainers_format_goes_only_once_ours_is_whole(backend, tmp_path):
+    ranks.run(2, replace_trainers_save, backend, tmp_path)
+    replaced, fresh = (
+        {path.name for path in (folder / "checkpoint-3").iterdir() if not path.name.startswith("distgroups-")}
+        for folder in (tmp_path, tmp_path / "fresh")
+    )
+    assert {name for name in replaced if not name.startswith("zero_to_")} == fresh  # DeepSpeed's script stays
+
+
 def loss_scales(folder):
     scales = []
     for resume in (None, str(folder / "checkpoint-5")):
