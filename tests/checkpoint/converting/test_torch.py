@@ -196,7 +196,9 @@ def test_a_moment_that_is_called_like_one_of_torchs_counts_is_stored_as_save_sto
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     converted = convert(tmp_path / "last.pt", tmp_path / "out")
     assert manifest_in(converted)["optimizer"]["state"] == manifest_in(saved)["optimizer"]["state"]
-    torch.testing.assert_close(tensors_in(converted), tensors_in(saved), rtol=0, atol=0)
+    loaded = torch.optim.SGD(model.named_parameters())  # the oldest safetensors cannot read a complex tensor
+    dg.load(dg.Catalog.of(model), model, converted, loaded)
+    torch.testing.assert_close(loaded.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
     optimizer.state[model.bias][0] = 1.0
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
