@@ -68,8 +68,9 @@ def trainers_save_aside(folder: Path, destination: Path) -> Iterator[None]:
 
     It is deleted once that save has taken effect, and otherwise put back.
     """
-    has_trainers_weights = current_save_id(storage_at(folder)) is None
-    paths = _matching(folder, _TRAINERS_STATE + (_TRAINERS_WEIGHTS if has_trainers_weights else ()))
+    paths = _matching(folder, _TRAINERS_STATE)
+    if not _has_our_weights(folder):
+        paths += _matching(folder, _TRAINERS_WEIGHTS)
     if not paths:
         yield
         return
@@ -87,13 +88,17 @@ def trainers_save_aside(folder: Path, destination: Path) -> Iterator[None]:
 
 
 def remove_our_save(folder: Path) -> None:
-    has_our_weights = current_save_id(storage_at(folder)) is not None
-    ours = (BESIDE, f"{names.SAVE_FOLDER_PREFIX}*")
-    for path in _matching(folder, (_TRAINERS_WEIGHTS if has_our_weights else ()) + ours):
+    paths = _matching(folder, _TRAINERS_WEIGHTS) if _has_our_weights(folder) else []
+    paths += _matching(folder, [BESIDE, f"{names.SAVE_FOLDER_PREFIX}*"])
+    for path in paths:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def _has_our_weights(folder: Path) -> bool:
+    return current_save_id(storage_at(folder)) is not None
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
