@@ -239,7 +239,7 @@ def resume_while_one_rank_is_throttled(folder):
     ObjectStore.before, end = strike, time.monotonic() + 0.3
     assert marked.resume() == 2
     end = float("inf")
-    fails_without_blame(marked.resume, r"On rank 1: .* after \d+ s of trying")
+    fails_without_blame(marked.resume, "On rank 1: .* after [1-9] s of trying")
 
 
 def test_the_other_ranks_wait_too_and_learn_the_cause(tmp_path):

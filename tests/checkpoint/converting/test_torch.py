@@ -187,6 +187,13 @@ def test_state_in_lists_resumes_bit_for_bit_unless_it_is_of_all_parameters(tmp_p
         convert(tmp_path / "last.pt", tmp_path / "refused", model=other, groups=["*"])
 
 
+def stored_in(folder):
+    """Each tensor's dtype, shape and values, by our reader: the oldest safetensors cannot read a complex one."""
+    with Checkpoint.open(folder, with_optimizer=True) as checkpoint:
+        tensors = {**checkpoint.weights.tensors, **checkpoint.optimizer_state.tensors}
+        return {key: (tensor.spec, tensor.read().tolist()) for key, tensor in tensors.items()}
+
+
 def test_a_moment_that_is_called_like_one_of_torchs_counts_is_stored_as_save_stores_it(tmp_path):
     model = nn.Linear(3, 1)
     optimizer = torch.optim.SGD(model.named_parameters())
@@ -196,7 +203,8 @@ def test_a_moment_that_is_called_like_one_of_torchs_counts_is_stored_as_save_sto
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
     converted = convert(tmp_path / "last.pt", tmp_path / "out")
     assert manifest_in(converted)["optimizer"]["state"] == manifest_in(saved)["optimizer"]["state"]
-    loaded = torch.optim.SGD(model.named_parameters())  # the oldest safetensors cannot read a complex tensor
+    assert stored_in(converted) == stored_in(saved)
+    loaded = torch.optim.SGD(model.named_parameters())
     dg.load(dg.Catalog.of(model), model, converted, loaded)
     torch.testing.assert_close(loaded.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
